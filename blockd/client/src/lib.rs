@@ -1,0 +1,1 @@
+//! The protocol of aenv-blockd, and its client.

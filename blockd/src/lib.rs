@@ -1,0 +1,1 @@
+//! The daemon that owns the cache and the writable layers and serves devices.

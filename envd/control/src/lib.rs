@@ -1,0 +1,1 @@
+//! The protocol by which the host controls envd.

@@ -1,0 +1,1 @@
+//! The guest's init and E2B agent.

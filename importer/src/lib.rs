@@ -1,0 +1,1 @@
+//! OCI images to ext4 to layers, and back out.

@@ -1,0 +1,1 @@
+//! The overlaybd layer formats: LSMT indexes, stacking and writable layers.

@@ -1,0 +1,1 @@
+//! Creates and checks the S3 bucket.

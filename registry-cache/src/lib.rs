@@ -1,0 +1,1 @@
+//! Bytes at rest: the store, chunks and packs, the catalogue and the local cache.

@@ -1,0 +1,1 @@
+//! Writable volumes, and their deltas as deduplicated layers.

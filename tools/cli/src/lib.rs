@@ -1,0 +1,1 @@
+//! The aenv command: a client of the HTTP API.

@@ -1,0 +1,1 @@
+//! The aenv-image and aenv-cache commands.
