@@ -1,0 +1,97 @@
+//! Picks kernel modules out of a modules tree, in an order in which they can be loaded.
+//!
+//! The tree comes straight from the package, without depmod's indexes, so dependencies are read from each
+//! module's own `.modinfo` section.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::error::During;
+use crate::shelf::read;
+use crate::{Error, Result};
+
+pub(crate) struct Module {
+    pub name: String,
+    /// The uncompressed `.ko` file.
+    pub image: Vec<u8>,
+}
+
+/// The `wanted` modules, each after all that it depends on. Those built into the kernel are left out.
+pub(crate) fn in_load_order(tree: &Path, wanted: &[&str]) -> Result<Vec<Module>> {
+    let mut pending = index(tree, "modules.order")?;
+    let built_in = index(tree, "modules.builtin")?;
+    let mut ordered = Vec::new();
+    for name in wanted.iter().filter(|name| !built_in.contains_key(**name)) {
+        visit(name, &mut pending, &mut ordered)?;
+    }
+    Ok(ordered)
+}
+
+fn visit(name: &str, pending: &mut HashMap<String, PathBuf>, ordered: &mut Vec<Module>) -> Result<()> {
+    if ordered.iter().any(|module| module.name == name) {
+        return Ok(());
+    }
+    let path = pending.remove(name).ok_or_else(|| Error::Package(format!("there is no module {name}")))?;
+    let image = load(&path)?;
+    for dependency in dependencies(&image) {
+        visit(&dependency, pending, ordered)?;
+    }
+    ordered.push(Module { name: name.to_owned(), image });
+    Ok(())
+}
+
+/// Reads a list of module paths into a map from each module's name to its path without a suffix.
+fn index(tree: &Path, list: &str) -> Result<HashMap<String, PathBuf>> {
+    let path = tree.join(list);
+    let text = fs::read_to_string(&path).during("read", &path)?;
+    let entry = |line: &str| {
+        let stem = line.split_once(".ko")?.0;
+        Some((canonical(stem.rsplit('/').next()?), tree.join(stem)))
+    };
+    Ok(text.lines().filter_map(entry).collect())
+}
+
+fn load(stem: &Path) -> Result<Vec<u8>> {
+    let plain = stem.with_extension("ko");
+    if plain.exists() {
+        return read(&plain);
+    }
+    let path = stem.with_extension("ko.xz");
+    let mut image = Vec::new();
+    lzma_rs::xz_decompress(&mut read(&path)?.as_slice(), &mut image)
+        .map_err(|error| Error::Package(format!("{}: {error}", path.display())))?;
+    Ok(image)
+}
+
+fn dependencies(image: &[u8]) -> Vec<String> {
+    let list = image.split(|&byte| byte == 0).find_map(|string| string.strip_prefix(b"depends="));
+    let list = String::from_utf8_lossy(list.unwrap_or_default());
+    list.split(',').filter(|name| !name.is_empty()).map(canonical).collect()
+}
+
+/// The kernel treats `-` and `_` in module names alike.
+fn canonical(name: &str) -> String {
+    name.replace('-', "_")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dependencies_come_first_and_once() {
+        let tree = tempfile::tempdir().unwrap();
+        let put = |name: &str, text: &str| fs::write(tree.path().join(name), text).unwrap();
+        put("modules.order", "net.ko\nfail-over.ko\nring.ko\n");
+        put("modules.builtin", "kernel/blk.ko\n");
+        put("net.ko", "\0depends=fail-over,ring\0");
+        put("fail-over.ko", "\0depends=ring\0");
+        put("ring.ko", "\0depends=\0");
+
+        let modules = in_load_order(tree.path(), &["blk", "net", "ring"]).unwrap();
+        let names: Vec<_> = modules.iter().map(|module| module.name.as_str()).collect();
+        assert_eq!(names, ["ring", "fail_over", "net"]);
+        assert!(matches!(in_load_order(tree.path(), &["absent"]), Err(Error::Package(_))));
+    }
+}
