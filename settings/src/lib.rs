@@ -1,1 +1,271 @@
-//! The settings that every host program shares, from flags, the environment and one file.
+//! The settings that every host program shares, and the layout of `AENV_HOME`.
+//!
+//! Each setting comes from its flag, else its environment variable, else the TOML file, else its default.
+
+mod file;
+mod home;
+
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use nix::sys::stat::{Mode, umask};
+use serde::Deserialize;
+use tracing_subscriber::EnvFilter;
+
+pub use home::{Home, SocketPath};
+
+const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";
+const DEFAULT_HOME: &str = "/var/lib/aenv";
+const DEFAULT_ASSETS: &str = "/var/cache/aenv";
+const DEFAULT_API_ADDR: &str = "127.0.0.1:8000";
+const DEFAULT_CACHE_SIZE: u64 = 10 << 30;
+const MIN_CACHE_SIZE: u64 = 8 << 20;
+const DEFAULT_STALL_SECONDS: u64 = 120;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    #[error("cannot read the configuration file {path}")]
+    Read { path: PathBuf, source: io::Error },
+    #[error("the configuration file {path} is not valid: {reason}")]
+    Invalid { path: PathBuf, reason: String },
+    #[error("the cache size {0:?} is not a size with a unit, such as 64MiB or 2TiB")]
+    CacheSize(String),
+    #[error("the cache size {0:?} is below the least that works, 8MiB")]
+    CacheTooSmall(String),
+    #[error("the API address {0:?} is not a host and port, such as 127.0.0.1:8000")]
+    ApiAddr(String),
+    #[error("cannot make {path} absolute")]
+    Path { path: PathBuf, source: io::Error },
+}
+
+/// Which VMM runs the guests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VmmChoice {
+    /// Firecracker where KVM works, else QEMU
+    #[default]
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+/// How disks are served.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FrontEndChoice {
+    /// ublk where the kernel has it, else FUSE
+    #[default]
+    Auto,
+    Ublk,
+    Fuse,
+}
+
+/// The flags of every program that touches the store or `AENV_HOME`.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct SettingsArgs {
+    /// TOML file with these settings [default: /etc/aenv/config.toml, if it exists]
+    #[arg(long, global = true, env = "AENV_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// This node's state [default: /var/lib/aenv]
+    #[arg(long, global = true, env = "AENV_HOME", value_name = "DIR")]
+    pub home: Option<PathBuf>,
+    /// file:///dir or s3://bucket/prefix [default: a folder in the home]
+    #[arg(long, global = true, env = "AENV_STORE", value_name = "URL")]
+    pub store: Option<String>,
+    /// The bound of the local cache, such as 64MiB or 2TiB [default: 10GiB]
+    #[arg(long, global = true, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
+    pub cache_size: Option<String>,
+    /// How disks are served [default: auto]
+    #[arg(long, global = true, env = "AENV_FRONT_END")]
+    pub front_end: Option<FrontEndChoice>,
+    /// How long a read or write may wait for failing storage before it is a fault [default: 120]
+    #[arg(long, global = true, env = "AENV_STALL_SECONDS", value_name = "SECONDS")]
+    pub stall_seconds: Option<u64>,
+}
+
+/// The further flags of `aenv-server`.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct ServerArgs {
+    /// Where the API listens [default: 127.0.0.1:8000]
+    #[arg(long, global = true, env = "API_ADDR", value_name = "HOST:PORT")]
+    pub api_addr: Option<String>,
+    /// The API key [default: one is generated and kept in the home]
+    #[arg(long, global = true, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// Which VMM runs the guests [default: auto]
+    #[arg(long, global = true, env = "AENV_VMM")]
+    pub vmm: Option<VmmChoice>,
+    /// The guest kernel and other files made once per machine [default: /var/cache/aenv]
+    #[arg(long, global = true, env = "AENV_ASSETS", value_name = "DIR")]
+    pub assets: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub home: Home,
+    /// The store's URL.
+    pub store: String,
+    pub cache_size: u64,
+    pub front_end: FrontEndChoice,
+    pub stall_limit: Duration,
+}
+
+#[derive(Clone)]
+pub struct ServerSettings {
+    pub api_addr: SocketAddr,
+    pub api_key: Option<String>,
+    pub vmm: VmmChoice,
+    pub assets: PathBuf,
+}
+
+impl SettingsArgs {
+    pub fn resolve(&self) -> Result<Settings, SettingsError> {
+        let file = self.read_file()?;
+        let home = Home::new(absolute(self.home.clone().or(file.home), DEFAULT_HOME)?);
+        let cache_size = first_given(&self.cache_size, file.cache_size.map(file::Size::into_text));
+        let stall_seconds = self.stall_seconds.or(file.stall_seconds).unwrap_or(DEFAULT_STALL_SECONDS);
+        Ok(Settings {
+            store: first_given(&self.store, file.store)
+                .unwrap_or_else(|| format!("file://{}", home.default_store().display())),
+            cache_size: cache_size.map_or(Ok(DEFAULT_CACHE_SIZE), parse_cache_size)?,
+            front_end: self.front_end.or(file.front_end).unwrap_or_default(),
+            stall_limit: Duration::from_secs(stall_seconds),
+            home,
+        })
+    }
+
+    fn read_file(&self) -> Result<file::Values, SettingsError> {
+        let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
+        match fs::read(path) {
+            Ok(bytes) => file::parse(&bytes, path),
+            Err(error) if self.config.is_none() && error.kind() == io::ErrorKind::NotFound => {
+                Ok(file::Values::default())
+            }
+            Err(source) => Err(SettingsError::Read { path: path.to_owned(), source }),
+        }
+    }
+}
+
+impl ServerArgs {
+    pub fn resolve(&self, shared: &SettingsArgs) -> Result<ServerSettings, SettingsError> {
+        let file = shared.read_file()?;
+        let address = first_given(&self.api_addr, file.api_addr).unwrap_or_else(|| DEFAULT_API_ADDR.into());
+        let resolved = address.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+        Ok(ServerSettings {
+            api_addr: resolved.ok_or(SettingsError::ApiAddr(address))?,
+            api_key: first_given(&self.api_key, file.api_key),
+            vmm: self.vmm.or(file.vmm).unwrap_or_default(),
+            assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
+        })
+    }
+}
+
+impl Settings {
+    /// A command for another aenv program, installed beside this one, that runs with these settings.
+    pub fn command(&self, program: &str) -> io::Result<Command> {
+        let mut command = Command::new(sibling_program(program)?);
+        command
+            // Every value is given, so the child needs no file, nor the right to read one.
+            .env("AENV_CONFIG", "/dev/null")
+            .env("AENV_HOME", self.home.root())
+            .env("AENV_STORE", &self.store)
+            .env("AENV_CACHE_SIZE", format!("{}B", self.cache_size))
+            .env("AENV_STALL_SECONDS", self.stall_limit.as_secs().to_string())
+            .env("AENV_FRONT_END", format!("{:?}", self.front_end).to_lowercase())
+            .env_remove("AENV_API_KEY");
+        Ok(command)
+    }
+}
+
+/// The path of another aenv program. They are always installed in one folder.
+pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
+    let path = std::env::current_exe()?.with_file_name(name);
+    if path.is_file() {
+        return Ok(path);
+    }
+    let message = format!("{} is missing; `make` builds all of aenv's programs", path.display());
+    Err(io::Error::new(io::ErrorKind::NotFound, message))
+}
+
+/// Sends logs to standard error, filtered by `AENV_LOG`, else by `default_filter`.
+pub fn init_logging(default_filter: &str) {
+    let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new(default_filter));
+    let builder = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    builder.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+}
+
+/// Lets the group write what this process creates. A folder store is shared through its group, between
+/// daemons that run as root and users who import without it.
+pub fn share_files_with_group() {
+    umask(Mode::S_IWOTH);
+}
+
+/// An empty value, as `export NAME=` leaves, counts as not given.
+fn first_given(flag: &Option<String>, file: Option<String>) -> Option<String> {
+    flag.iter().chain(&file).map(|value| value.trim()).find(|value| !value.is_empty()).map(str::to_owned)
+}
+
+fn absolute(path: Option<PathBuf>, default: &str) -> Result<PathBuf, SettingsError> {
+    let path = path.unwrap_or_else(|| default.into());
+    std::path::absolute(&path).map_err(|source| SettingsError::Path { path, source })
+}
+
+fn parse_cache_size(text: String) -> Result<u64, SettingsError> {
+    match text.parse::<ByteSize>() {
+        Ok(ByteSize(size)) if size >= MIN_CACHE_SIZE => Ok(size),
+        Ok(_) => Err(SettingsError::CacheTooSmall(text)),
+        Err(_) => Err(SettingsError::CacheSize(text)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_file(bytes: &[u8], args: SettingsArgs) -> Result<Settings, SettingsError> {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("config.toml");
+        fs::write(&path, bytes).unwrap();
+        SettingsArgs { config: Some(path), ..args }.resolve()
+    }
+
+    #[test]
+    fn a_flag_beats_the_file_and_the_file_beats_the_default() {
+        let args =
+            SettingsArgs { cache_size: Some("2TiB".into()), store: Some("".into()), ..Default::default() };
+        let settings = with_file(b"home = '/srv/a'\ncache_size = '64MiB'\n", args).unwrap();
+        assert_eq!(settings.cache_size, 2 << 40);
+        assert_eq!(settings.store, "file:///srv/a/store");
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_is_read() {
+        let text = "\u{feff}# mine\r\ncache_size = \"64 MiB\"\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16, b"# caf\xe9\ncache_size = 67108864"] {
+            assert_eq!(with_file(bytes, SettingsArgs::default()).unwrap().cache_size, 64 << 20);
+        }
+    }
+
+    #[test]
+    fn bad_values_are_named() {
+        for (text, cause) in [
+            (&b"cash_size = '1GiB'"[..], "cash_size"),
+            (b"cache_size = 'lots'", "lots"),
+            (b"cache_size = '64'", "8MiB"),
+            (b"front_end = 'nbd'", "nbd"),
+            (b"home = '/caf\xe9'", "UTF-8"),
+        ] {
+            let message = with_file(text, SettingsArgs::default()).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The configuration file. Its keys are the flags' names, with underscores.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::{FrontEndChoice, SettingsError, VmmChoice};
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Values {
+    pub home: Option<PathBuf>,
+    pub store: Option<String>,
+    pub cache_size: Option<Size>,
+    pub front_end: Option<FrontEndChoice>,
+    pub stall_seconds: Option<u64>,
+    pub api_addr: Option<String>,
+    pub api_key: Option<String>,
+    pub vmm: Option<VmmChoice>,
+    pub assets: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a size, such as \"64MiB\"")]
+pub enum Size {
+    Bytes(u64),
+    Text(String),
+}
+
+impl Size {
+    pub fn into_text(self) -> String {
+        match self {
+            Self::Bytes(count) => count.to_string(),
+            Self::Text(text) => text,
+        }
+    }
+}
+
+pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
+    let invalid = |reason: String| SettingsError::Invalid { path: path.to_owned(), reason };
+    let table: toml::Table = decode(bytes).parse().map_err(|error| invalid(format!("{error}")))?;
+    // A comment in another encoding does no harm, but a value would silently become another one.
+    if let Some((key, _)) = table.iter().find(|(_, v)| v.as_str().is_some_and(|v| v.contains('\u{fffd}'))) {
+        return Err(invalid(format!("the value of `{key}` is not UTF-8; save the file as UTF-8")));
+    }
+    let mut values: Values = table.try_into().map_err(|error| invalid(format!("{error}")))?;
+    // The same file must mean the same folders, wherever a program is started.
+    for folder in [&mut values.home, &mut values.assets].into_iter().flatten() {
+        *folder = path.with_file_name("").join(&*folder);
+    }
+    Ok(values)
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark as PowerShell writes it.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
