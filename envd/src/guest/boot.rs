@@ -1,0 +1,97 @@
+//! The boot, up to the state that is saved as the blank.
+//!
+//! It runs once for any number of sandboxes, so all that does not depend on the image is done here.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use aenv_envd_control::{GUEST_ADDRESS, HOST_ADDRESS, HOST_MAC, NETMASK};
+use aenv_link::Interface;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::mount::{MsFlags, mount};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::stat::{Mode, umask};
+
+use super::{Step, StepError, bind, own_file};
+
+const MODULES_DIR: &str = "/modules/boot";
+
+/// The kernel's own ceiling, `fs.nr_open`.
+const OPEN_FILES: u64 = 1 << 20;
+
+pub fn prepare() -> Result<(), StepError> {
+    umask(Mode::from_bits_truncate(0o022));
+    mount_kernel_filesystems()?;
+    load_modules()?;
+    configure_network().step("configure the network")?;
+    keep_shell()?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES).step("raise the limit on open files")?;
+    // As in a container, any user may ping and may listen on a low port.
+    for (name, value) in [("ping_group_range", "0 2147483647"), ("ip_unprivileged_port_start", "0")] {
+        fs::write(format!("/proc/sys/net/ipv4/{name}"), value).step(format_args!("set {name}"))?;
+    }
+    fs::write(own_file("boot_id"), "").step("make the boot ID")?;
+    bind(&own_file("boot_id"), "/proc/sys/kernel/random/boot_id")
+}
+
+fn mount_kernel_filesystems() -> Result<(), StepError> {
+    let inert = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    for (kind, target, flags, options) in [
+        ("proc", "/proc", inert, ""),
+        ("sysfs", "/sys", inert, ""),
+        ("cgroup2", "/sys/fs/cgroup", inert, ""),
+        ("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=755"),
+        ("devpts", "/dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
+        ("tmpfs", "/dev/shm", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=1777"),
+        ("mqueue", "/dev/mqueue", inert, ""),
+    ] {
+        fs::create_dir_all(target).step(format_args!("make {target}"))?;
+        mount(Some(kind), target, Some(kind), flags, Some(options)).step(format_args!("mount {target}"))?;
+    }
+    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))
+            .step(format_args!("link /dev/{link}"))?;
+    }
+    Ok(())
+}
+
+fn load_modules() -> Result<(), StepError> {
+    let mut paths = fs::read_dir(MODULES_DIR)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>())
+        .step("list the kernel's modules")?;
+    paths.sort();
+    for path in paths {
+        File::open(&path)
+            .and_then(|module| Ok(finit_module(&module, c"", ModuleInitFlags::empty())?))
+            .step(format_args!("load {}", path.display()))?;
+    }
+    // The initramfs is memory that the kernel can never reclaim by itself.
+    fs::remove_dir_all(MODULES_DIR).step("free the kernel's modules")
+}
+
+/// There is no default route, so a connection to anywhere else fails at once.
+fn configure_network() -> io::Result<()> {
+    Interface::open("lo")?.bring_up()?;
+    let link = Interface::open("eth0")?;
+    link.disable_ipv6()?;
+    link.set_address(GUEST_ADDRESS, NETMASK)?;
+    link.bring_up()?;
+    link.add_neighbour(HOST_ADDRESS, HOST_MAC)
+}
+
+/// Keeps the static bash and BusyBox within reach of images that have no shell.
+fn keep_shell() -> Result<(), StepError> {
+    let bin = own_file("bin");
+    fs::create_dir_all(&bin).step(format_args!("make {bin}"))?;
+    bind("/bin", &bin)?;
+    let applets = Command::new("/bin/busybox").arg("--list").output().step("list BusyBox's commands")?;
+    for applet in String::from_utf8_lossy(&applets.stdout).lines() {
+        match symlink("busybox", format!("{bin}/{applet}")) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            result => result.step(format_args!("link {applet}"))?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Everything that envd does to the machine as its init.
+//!
+//! envd's own files live in [`OWN_DIR`]. That is under `/dev`, the one folder whose contents never come from
+//! the image, so they cost no disk writes and survive a full disk.
+
+mod boot;
+mod identity;
+mod root;
+
+use std::io;
+
+use aenv_envd_control::{Failure, FailureKind, Init};
+
+pub use self::identity::{reseed, set_clock};
+
+pub const OWN_DIR: &str = "/dev/.aenv";
+
+/// A step of setting up the guest failed.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}: {cause}")]
+pub struct StepError {
+    step: String,
+    cause: io::Error,
+}
+
+impl StepError {
+    fn blamed_on(self, kind: FailureKind) -> Failure {
+        Failure { kind, message: self.to_string() }
+    }
+}
+
+impl From<StepError> for Failure {
+    fn from(error: StepError) -> Self {
+        error.blamed_on(FailureKind::Other)
+    }
+}
+
+/// Names the step that a system error belongs to.
+pub trait Step<T> {
+    fn step(self, step: impl ToString) -> Result<T, StepError>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, step: impl ToString) -> Result<T, StepError> {
+        self.map_err(|cause| StepError { step: step.to_string(), cause: cause.into() })
+    }
+}
+
+/// What has been done to the machine so far, so that a repeated call does only what is left.
+pub struct Machine {
+    has_root: bool,
+    sandbox_id: Option<String>,
+}
+
+impl Machine {
+    pub fn boot() -> Result<Self, StepError> {
+        boot::prepare()?;
+        Ok(Self { has_root: false, sandbox_id: None })
+    }
+
+    pub fn become_sandbox(&mut self, init: &Init) -> Result<(), Failure> {
+        if let Some(drive) = init.mount_root
+            && !self.has_root
+        {
+            root::await_drive(drive).map_err(|error| error.blamed_on(FailureKind::RootMissing))?;
+            root::enter(init.default_workdir.as_deref())
+                .map_err(|error| error.blamed_on(FailureKind::RootUnmountable))?;
+            self.has_root = true;
+            self.sandbox_id = None;
+        }
+        // A sandbox that merely resumes keeps its boot ID, and any name that it has given itself.
+        if self.sandbox_id.as_ref() != Some(&init.sandbox_id) {
+            identity::renew_boot_id()?;
+            identity::set_hostname(&init.hostname)?;
+            self.sandbox_id = Some(init.sandbox_id.clone());
+        }
+        Ok(())
+    }
+}
+
+fn own_file(name: &str) -> String {
+    format!("{OWN_DIR}/{name}")
+}
+
+fn bind(source: &str, target: &str) -> Result<(), StepError> {
+    nix::mount::mount(Some(source), target, None::<&str>, nix::mount::MsFlags::MS_BIND, None::<&str>)
+        .step(format_args!("bind {source} to {target}"))
+}
