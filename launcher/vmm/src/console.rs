@@ -1,0 +1,72 @@
+//! The output of a VMM and of its guest's serial port, of which only the end is kept.
+//!
+//! It goes to a named pipe, since a guest could fill any file. The VMM holds the pipe open for reading too and
+//! never waits for it, so while there is no server it is neither signalled nor stopped, and only loses output.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sys::stat::Mode;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+const PIPE: &str = "console";
+const PIPE_BYTES: u64 = 64 << 10;
+
+/// Enough for a kernel panic with its backtrace.
+const TAIL_BYTES: usize = 4096;
+
+/// A serial port delivers single bytes. Resting between reads bounds what a flood of them costs the server.
+const REST: Duration = Duration::from_millis(50);
+
+pub struct Console {
+    pipe: AsyncFd<File>,
+    tail: Vec<u8>,
+}
+
+impl Console {
+    /// Makes the pipe in a slot's folder, and returns the VMM's end.
+    pub fn create(dir: &Path) -> io::Result<File> {
+        nix::unistd::mkfifo(&dir.join(PIPE), Mode::S_IRUSR | Mode::S_IWUSR)?;
+        open_pipe(dir)
+    }
+
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        // SAFETY: a `File` stays open, and the same, for as long as it is owned.
+        let pipe = unsafe { AsyncFd::register_with_interest(open_pipe(dir)?, Interest::READABLE) }?;
+        Ok(Self { pipe, tail: Vec::new() })
+    }
+
+    /// Keeps the pipe from filling. Returns only if the runtime is shutting down.
+    pub async fn follow(&mut self) {
+        while let Ok(mut ready) = self.pipe.readable().await {
+            ready.clear_ready();
+            self.drain();
+            tokio::time::sleep(REST).await;
+        }
+    }
+
+    pub fn into_tail(mut self) -> String {
+        self.drain();
+        printable(&String::from_utf8_lossy(&self.tail))
+    }
+
+    fn drain(&mut self) {
+        // This ends with `WouldBlock`, having kept what it read.
+        let _ = self.pipe.get_ref().take(PIPE_BYTES).read_to_end(&mut self.tail);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        self.tail.shrink_to(TAIL_BYTES);
+    }
+}
+
+fn open_pipe(dir: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(dir.join(PIPE))
+}
+
+/// Makes a guest's text safe for logs and terminals.
+pub fn printable(text: &str) -> String {
+    text.trim().chars().filter(|&character| character == '\n' || !character.is_control()).collect()
+}

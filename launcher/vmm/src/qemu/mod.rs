@@ -1,0 +1,163 @@
+//! QEMU's `microvm`, for hosts where Firecracker cannot run.
+//!
+//! QEMU has no diff snapshots, so only its devices are saved by it. Guest memory is a private mapping of the
+//! memory file, in which the pages that have changed are exactly those that have become anonymous.
+//!
+//! QEMU opens its files as root, and then confines itself to the jail and the slot's user.
+
+mod command;
+mod monitor;
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use self::command::{Launcher, Start};
+use self::monitor::Monitor;
+use crate::error::{Step, blocking};
+use crate::jail::{Jail, STATE};
+use crate::machine::{self, DRIVES, ROOT_DRIVE};
+use crate::process::Process;
+use crate::{Accelerator, BootSpec, Error, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Slot};
+use crate::{Vm, VmHandle, Vmm};
+
+const JAIL: &str = "qemu";
+
+pub struct Qemu {
+    launcher: Launcher,
+    identity: Identity,
+}
+
+impl Qemu {
+    /// `program` is `qemu-system-x86_64`. Blocks.
+    pub fn new(program: PathBuf, accelerator: Accelerator) -> Result<Self> {
+        let identity = machine::identify(Kind::Qemu, &program, accelerator)?;
+        Ok(Self { launcher: Launcher::new(program, &identity), identity })
+    }
+}
+
+#[async_trait]
+impl Vmm for Qemu {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    async fn boot(&self, slot: &Slot, spec: BootSpec) -> Result<Arc<dyn Vm>> {
+        let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
+        let command = blocking(move || {
+            jail.create(&DRIVES, None)?;
+            let start = Start::Boot { kernel: &spec.kernel, initramfs: &spec.initramfs };
+            launcher.command(&jail, spec.shape, &spec.memory_file, start).step("make QEMU's arguments")
+        });
+        let vm = Instance::new(slot, Process::spawn(slot, command.await?).await?);
+        vm.process.set_up(vm.resume()).await?;
+        Ok(Arc::new(vm))
+    }
+
+    async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
+        let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
+        let (command, uri, new_root_bytes) = blocking(move || {
+            jail.create(&DRIVES[1..], Some(&spec.state))?;
+            let root_drive = &spec.root_drive;
+            let measure = || File::open(root_drive)?.seek(SeekFrom::End(0));
+            let size = spec.from_blank.then(measure).transpose();
+            let size = size.step(format_args!("measure {}", root_drive.display()))?;
+            let command =
+                launcher.command(&jail, spec.shape, &spec.memory_file, Start::Restore { root_drive });
+            let mut command = command.step("make QEMU's arguments")?;
+            let uri = launcher.offer_state(&jail, &mut command).step("open the VM's state")?;
+            Ok((command, uri, size))
+        })
+        .await?;
+        let vm = Instance::new(slot, Process::spawn(slot, command).await?);
+        *vm.new_root_bytes.lock() = new_root_bytes;
+        vm.process.set_up(vm.process.attend("migrate-incoming", vm.load(&uri))).await?;
+        Ok(Arc::new(vm))
+    }
+
+    async fn adopt(&self, slot: &Slot, handle: VmHandle) -> Result<Arc<dyn Vm>> {
+        Ok(Arc::new(Instance::new(slot, Process::adopt(slot, handle)?)))
+    }
+}
+
+struct Instance {
+    process: Process,
+    jail: Jail,
+    /// The size of a root drive that the guest has yet to be told about.
+    new_root_bytes: Mutex<Option<u64>>,
+}
+
+impl Instance {
+    fn new(slot: &Slot, process: Process) -> Self {
+        Self { process, jail: Jail::of(slot, JAIL), new_root_bytes: Mutex::default() }
+    }
+
+    async fn execute(&self, command: &str, arguments: Value) -> Result<()> {
+        let exchange =
+            async { Monitor::connect(&self.jail).await?.execute(command, arguments).await.map(drop) };
+        self.process.attend(command, exchange).await
+    }
+
+    async fn load(&self, uri: &str) -> Result<()> {
+        let mut monitor = Monitor::connect(&self.jail).await?;
+        monitor.execute("migrate-incoming", json!({ "uri": uri })).await?;
+        // A load that fails ends the process.
+        while monitor.execute("query-status", json!({})).await?["status"] == "inmigrate" {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Vm for Instance {
+    fn handle(&self) -> VmHandle {
+        self.process.handle
+    }
+
+    async fn pause(&self) -> Result<()> {
+        self.execute("stop", json!({})).await
+    }
+
+    async fn resume(&self) -> Result<()> {
+        self.execute("cont", json!({})).await?;
+        // Not before: a loaded VM's drives are inactive until it first runs.
+        let new_root_bytes = self.new_root_bytes.lock().take();
+        match new_root_bytes {
+            Some(size) => {
+                self.execute("block_resize", json!({ "node-name": ROOT_DRIVE, "size": size })).await
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn save(&self) -> Result<Saved> {
+        const SAVE: &str = "xen-save-devices-state";
+        let exchange = async {
+            let mut monitor = Monitor::connect(&self.jail).await?;
+            // QEMU would freeze a running guest itself, but thaw it before its pages had been copied.
+            if monitor.execute("query-status", json!({})).await?["running"] != false {
+                return Err(Error::Refused { request: SAVE.into(), reason: "the guest is running".into() });
+            }
+            // Despite its name this needs no Xen. If `live`, it would give up the drives.
+            monitor.execute(SAVE, json!({ "filename": STATE, "live": false })).await
+        };
+        self.process.attend(SAVE, exchange).await?;
+        let pages = Pages::PrivateInProcess { pid: self.process.handle.pid };
+        Ok(Saved { state: self.jail.read_state().await?, pages })
+    }
+
+    fn kill(&self) {
+        self.process.kill();
+    }
+
+    async fn wait(&self) -> Exit {
+        self.process.wait().await
+    }
+}
