@@ -1,1 +1,47 @@
 //! Bytes at rest: the store, chunks and packs, the catalogue and the local cache.
+//!
+//! A [`Store`] is an S3 bucket or a folder, and the only state that nodes share. A [`Registry`] reads and
+//! writes what is in it:
+//!
+//! ```text
+//! name ──▶ snapshot ──▶ layer ──────▶ chunks, by hash
+//!                         └─ locator ──▶ packs, which hold the chunks
+//! ```
+//!
+//! A [`LayerWriter`] cuts blocks into chunks, leaves out those that the store already has, and uploads the
+//! rest in packs. A [`Stack`] reads a list of layers as one disk, through the [`Cache`] if there is one.
+//! The [`Catalogue`] keeps snapshots and their names. Writers always go from right to left in the picture,
+//! so whatever can be reached from a name is complete.
+//!
+//! Nothing read from the store or the cache is believed: each record, chunk and cached block is checked
+//! against both its checksum and the identity under which it was asked for.
+
+mod cache;
+mod catalogue;
+mod error;
+mod fetch;
+pub mod format;
+mod ids;
+mod layer;
+mod pack;
+mod registry;
+mod stack;
+mod store;
+mod write;
+
+pub use aenv_overlaybd::BLOCK_SIZE;
+pub use cache::{Cache, CacheRead, CacheStats};
+pub use catalogue::{Blob, Catalogue, Disk, Memory, Name, NameError, Named, RunConfig, Snapshot};
+pub use error::{Error, Result, describe};
+pub use ids::{ChunkHash, IdError, LayerId, PackId, SnapshotId};
+pub use layer::{ChunkSlice, Layer};
+pub use registry::Registry;
+pub use stack::Stack;
+pub use store::{S3Access, Store, StoreStats, StoreUrl};
+pub use write::{LayerWriter, WriteStats};
+
+/// [`BLOCK_SIZE`] for indexing.
+const BLOCK: usize = BLOCK_SIZE as usize;
+
+/// The most that one chunk holds, which bounds what a 4 KiB miss has to fetch.
+const MAX_CHUNK_SIZE: usize = 64 * BLOCK;

@@ -1,0 +1,93 @@
+//! A stored layer, open for reading.
+
+pub(crate) mod locator;
+pub(crate) mod record;
+
+use std::sync::atomic::AtomicU64;
+
+use aenv_overlaybd::{Extent, Index};
+use parking_lot::RwLock;
+
+use crate::format::FormatError;
+use crate::pack::Location;
+use crate::store::keys;
+use crate::{Error, LayerId, Result};
+use record::{Chunk, InChunk, LayerRecord};
+
+#[derive(Debug)]
+pub struct Layer {
+    id: LayerId,
+    record: LayerRecord,
+    locations: RwLock<Vec<Location>>,
+    /// Where the cache last had each chunk, which spares a warm read the cache's index.
+    cache_hints: Vec<AtomicU64>,
+}
+
+/// Stored bytes that a new layer can refer to in place of storing them again.
+#[derive(Clone, Copy, Debug)]
+pub struct ChunkSlice {
+    pub(crate) chunk: Chunk,
+    pub(crate) location: Location,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+}
+
+impl Layer {
+    pub(crate) fn new(id: LayerId, record: LayerRecord, locations: Vec<Location>) -> Result<Self> {
+        let cache_hints = record.chunks.iter().map(|_| AtomicU64::new(0)).collect();
+        let layer = Self { id, record, locations: RwLock::default(), cache_hints };
+        layer.relocate(locations).map(|()| layer)
+    }
+
+    pub fn id(&self) -> LayerId {
+        self.id
+    }
+
+    pub fn disk_size(&self) -> u64 {
+        self.record.disk_size
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.record.index
+    }
+
+    /// The bytes of the disk that this layer supplies, not counting zeroed ones.
+    pub fn data_size(&self) -> u64 {
+        self.record.pieces.iter().map(|piece| piece.length).sum()
+    }
+
+    /// The compressed size of its chunks, whether or not other layers share them.
+    pub fn stored_size(&self) -> u64 {
+        self.locations.read().iter().map(|location| u64::from(location.length)).sum()
+    }
+
+    pub(crate) fn chunk(&self, number: u32) -> Chunk {
+        self.record.chunks[number as usize]
+    }
+
+    pub(crate) fn location(&self, number: u32) -> Location {
+        self.locations.read()[number as usize]
+    }
+
+    pub(crate) fn cache_hint(&self, number: u32) -> &AtomicU64 {
+        &self.cache_hints[number as usize]
+    }
+
+    pub(crate) fn located_chunks(&self) -> Vec<(Chunk, Location)> {
+        self.record.chunks.iter().copied().zip(self.locations.read().iter().copied()).collect()
+    }
+
+    pub(crate) fn relocate(&self, locations: Vec<Location>) -> Result<()> {
+        if locations.len() != self.record.chunks.len() {
+            let source = FormatError::damaged("it does not list the layer's chunks");
+            return Err(Error::Format { key: keys::locator(self.id), source });
+        }
+        *self.locations.write() = locations;
+        Ok(())
+    }
+
+    /// The pieces that make up positions `start..end` of the layer's data.
+    pub(crate) fn pieces(&self, start: u64, end: u64) -> impl Iterator<Item = Extent<InChunk>> {
+        aenv_overlaybd::overlapping(&self.record.pieces, start, end)
+    }
+}

@@ -1,0 +1,131 @@
+//! The handle that ties a store, its cache and the open layers together.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use crate::fetch::Fetcher;
+use crate::format::FormatError;
+use crate::layer::locator;
+use crate::layer::record::LayerRecord;
+use crate::store::keys;
+use crate::write::KnownChunks;
+use crate::{BLOCK, Blob, Cache, Catalogue, Error, Layer, LayerId, LayerWriter, Result, Stack, Store};
+
+/// Layers and stacks kept decoded after their last use. Each is about a thousandth of its data's size.
+const OPEN_LAYERS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const OPEN_STACKS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+const CONCURRENT_LOADS: usize = 32;
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Registry {
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    pub store: Store,
+    pub cache: Option<Arc<Cache>>,
+    pub runtime: Handle,
+    pub fetcher: Arc<Fetcher>,
+    pub known_chunks: KnownChunks,
+    layers: Mutex<LruCache<LayerId, Arc<Layer>>>,
+    stacks: Mutex<LruCache<Vec<LayerId>, Arc<Stack>>>,
+}
+
+impl Registry {
+    /// Must be called inside a multi-threaded Tokio runtime, which then runs all fetches and uploads.
+    pub fn new(store: Store, cache: Option<Cache>) -> Self {
+        let cache = cache.map(Arc::new);
+        let shared = Shared {
+            fetcher: Arc::new(Fetcher::new(store.clone(), cache.clone())),
+            store,
+            cache,
+            runtime: Handle::current(),
+            known_chunks: KnownChunks::default(),
+            layers: Mutex::new(LruCache::new(OPEN_LAYERS)),
+            stacks: Mutex::new(LruCache::new(OPEN_STACKS)),
+        };
+        Self { shared: Arc::new(shared) }
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.shared.store
+    }
+
+    pub fn cache(&self) -> Option<&Cache> {
+        self.shared.cache.as_deref()
+    }
+
+    pub fn catalogue(&self) -> Catalogue {
+        Catalogue::new(self.shared.store.clone())
+    }
+
+    /// Starts a layer. The chunks of `parent`, the stack that it will lie on, are never stored again.
+    pub fn layer_writer(&self, disk_size: u64, parent: Option<&Stack>) -> LayerWriter {
+        LayerWriter::new(self.clone(), disk_size, parent)
+    }
+
+    /// Opens layers, given lowest first, as one disk. Only their records and locators are fetched.
+    pub async fn open_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
+        if let Some(stack) = self.shared.stacks.lock().get(ids) {
+            return Ok(stack.clone());
+        }
+        let loads = stream::iter(ids.to_vec()).map(|id| self.open_layer(id));
+        let layers = loads.buffered(CONCURRENT_LOADS).try_collect().await?;
+        let stack = Arc::new(Stack::new(layers, self.shared.fetcher.clone()));
+        self.shared.stacks.lock().put(ids.to_vec(), stack.clone());
+        Ok(stack)
+    }
+
+    pub async fn open_layer(&self, id: LayerId) -> Result<Arc<Layer>> {
+        if let Some(layer) = self.shared.layers.lock().get(&id) {
+            return Ok(layer.clone());
+        }
+        let (record, locations) = futures::try_join!(
+            self.load(keys::layer(id), |bytes| LayerRecord::decode(id, bytes)),
+            self.load(keys::locator(id), |bytes| locator::decode(id, bytes)),
+        )?;
+        Ok(self.remember(Layer::new(id, record, locations)?))
+    }
+
+    /// Stores a small file, such as a VMM's state, as a layer of its own. Blocks, like [`LayerWriter`].
+    pub fn write_blob(&self, bytes: &[u8]) -> Result<Blob> {
+        let mut blocks = bytes.to_vec();
+        blocks.resize(bytes.len().next_multiple_of(BLOCK), 0);
+        let mut writer = self.layer_writer(blocks.len() as u64, None).without_store_search();
+        writer.write(0, &blocks)?;
+        Ok(Blob { layer: writer.finish()?.0, length: bytes.len() as u64 })
+    }
+
+    pub async fn read_blob(&self, blob: Blob) -> Result<Vec<u8>> {
+        let layer = self.open_layer(blob.layer).await?;
+        let mut bytes = vec![0; blob.length.min(layer.disk_size()) as usize];
+        Stack::new(vec![layer], self.shared.fetcher.clone()).read(0, &mut bytes).await?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn remember(&self, layer: Layer) -> Arc<Layer> {
+        let layer = Arc::new(layer);
+        self.shared.layers.lock().put(layer.id(), layer.clone());
+        layer
+    }
+
+    /// Reads a record through the cache. A locator found there may be old; the fetcher notices and reloads it.
+    async fn load<T>(&self, key: String, decode: impl Fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+        if let Some(Ok(value)) = self.cache().and_then(|cache| cache.get_record(&key)).map(|b| decode(&b)) {
+            return Ok(value);
+        }
+        let found = self.store().get(&key, |bytes: Bytes| Ok((decode(&bytes)?, bytes))).await?;
+        let (value, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
+        if let Some(cache) = self.cache() {
+            cache.put_record(&key, &bytes);
+        }
+        Ok(value)
+    }
+}

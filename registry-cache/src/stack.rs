@@ -1,0 +1,127 @@
+//! The one read path: offset, merged index, chunk, cache, store.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use aenv_overlaybd::{BLOCK_SIZE, Extent, MergedIndex};
+
+use crate::fetch::{Fetcher, Wanted};
+use crate::layer::record::InChunk;
+use crate::{CacheRead, ChunkSlice, Layer, LayerId, Result};
+
+/// Stored layers seen as one disk. Whatever no layer covers reads as zeros, at any offset.
+pub struct Stack {
+    layers: Vec<Arc<Layer>>,
+    index: MergedIndex,
+    fetcher: Arc<Fetcher>,
+}
+
+/// A range of the disk that lies in one chunk of one layer.
+struct Part<'a> {
+    layer: &'a Arc<Layer>,
+    extent: Extent<InChunk>,
+}
+
+impl Part<'_> {
+    /// Its share of a buffer that starts at disk offset `offset`.
+    fn within<'b>(&self, offset: u64, buffer: &'b mut [u8]) -> &'b mut [u8] {
+        &mut buffer[(self.extent.start - offset) as usize..][..self.extent.length as usize]
+    }
+}
+
+impl Stack {
+    pub(crate) fn new(layers: Vec<Arc<Layer>>, fetcher: Arc<Fetcher>) -> Self {
+        Self { index: MergedIndex::new(layers.iter().map(|layer| layer.index())), layers, fetcher }
+    }
+
+    /// Lowest first.
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
+    pub fn layer_ids(&self) -> Vec<LayerId> {
+        self.layers.iter().map(|layer| layer.id()).collect()
+    }
+
+    /// The size that the top layer states, or 0 with no layers.
+    pub fn disk_size(&self) -> u64 {
+        self.layers.last().map_or(0, |layer| layer.disk_size())
+    }
+
+    /// The ascending ranges that hold data. All else is zeros.
+    pub fn data_ranges(&self) -> Vec<Range<u64>> {
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for extent in self.index.lookup(0, u64::MAX) {
+            match ranges.last_mut() {
+                Some(last) if last.end == extent.start => last.end = extent.end(),
+                _ => ranges.push(extent.start..extent.end()),
+            }
+        }
+        ranges
+    }
+
+    pub fn has_data(&self, range: Range<u64>) -> bool {
+        self.index.lookup(range.start, range.end).next().is_some()
+    }
+
+    /// Where the block at `offset` is stored; `None` if it is zeros.
+    pub fn block_slice(&self, offset: u64) -> Option<ChunkSlice> {
+        self.parts(offset..offset + BLOCK_SIZE).next().map(|Part { layer, extent }| ChunkSlice {
+            chunk: layer.chunk(extent.value.chunk),
+            location: layer.location(extent.value.chunk),
+            offset: extent.value.offset,
+            length: extent.length as u32,
+        })
+    }
+
+    /// Gives `each` the cache reads that supply a range of whole blocks, with the disk offset of each; what
+    /// they leave out is zeros. Returns false as soon as a chunk is not in the cache.
+    pub fn plan_cached(&self, range: Range<u64>, mut each: impl FnMut(u64, CacheRead)) -> bool {
+        self.parts(range).all(|part| self.locate(&part).map(|read| each(part.extent.start, read)).is_some())
+    }
+
+    /// Reads any range if the cache has all of it, without touching the store.
+    #[must_use]
+    pub fn read_cached(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        self.copy_cached(offset, buffer).is_empty()
+    }
+
+    /// Reads any range, fetching what the cache lacks. On an error the buffer's contents mean nothing.
+    pub async fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let missed = self.copy_cached(offset, buffer);
+        let wanted =
+            missed.iter().map(|part| Wanted { layer: part.layer.clone(), number: part.extent.value.chunk });
+        for (part, chunk) in missed.iter().zip(self.fetcher.fetch(wanted.collect()).await?) {
+            let target = part.within(offset, buffer);
+            target.copy_from_slice(&chunk[part.extent.value.offset as usize..][..target.len()]);
+        }
+        Ok(())
+    }
+
+    /// Fills the buffer as far as the cache can, and returns the parts that it could not.
+    fn copy_cached(&self, offset: u64, buffer: &mut [u8]) -> Vec<Part<'_>> {
+        buffer.fill(0);
+        let mut scratch = Vec::new();
+        self.parts(offset..offset + buffer.len() as u64)
+            .filter(|part| {
+                !self.locate(part).is_some_and(|read| read.run(&mut scratch, part.within(offset, buffer)))
+            })
+            .collect()
+    }
+
+    fn locate(&self, part: &Part) -> Option<CacheRead> {
+        let Extent { length, value: InChunk { chunk, offset }, .. } = part.extent;
+        let bytes = offset as usize..offset as usize + length as usize;
+        self.fetcher.cache()?.locate(part.layer.chunk(chunk), part.layer.cache_hint(chunk), bytes)
+    }
+
+    fn parts(&self, range: Range<u64>) -> impl Iterator<Item = Part<'_>> {
+        self.index.lookup(range.start, range.end).flat_map(|Extent { start, length, value: place }| {
+            let layer = &self.layers[place.layer];
+            layer.pieces(place.position, place.position + length).map(move |piece| Part {
+                layer,
+                extent: Extent { start: start + (piece.start - place.position), ..piece },
+            })
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! Reaching S3: region, endpoint and credentials from AWS's standard chain.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::{BehaviorVersion, SdkConfig};
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::prefix::PrefixStore;
+use object_store::{ClientOptions, CredentialProvider, ObjectStore, RetryConfig};
+use tokio::sync::Mutex;
+
+use crate::describe;
+
+/// Credentials are renewed this long before they expire; those that state no expiry, this often.
+const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
+
+/// A bucket and how to reach it.
+#[derive(Clone, Debug)]
+pub struct S3Access {
+    pub bucket: String,
+    pub region: String,
+    /// A server other than AWS's. Its buckets are addressed by path.
+    pub endpoint: Option<String>,
+    pub config: SdkConfig,
+}
+
+impl S3Access {
+    pub async fn load(bucket: String) -> Self {
+        // This fails only if a provider is installed already, which serves as well.
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds in a fraction of the time"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let http = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
+        let config = aws_config::defaults(BehaviorVersion::latest())
+            .http_client(http.build_https())
+            .region(RegionProviderChain::default_provider().or_else("us-east-1"))
+            .load()
+            .await;
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let endpoint = variable("AWS_ENDPOINT_URL_S3")
+            .or_else(|| config.endpoint_url().map(str::to_owned))
+            .or_else(|| variable("AWS_ENDPOINT"));
+        let region = config.region().map(ToString::to_string).unwrap_or_default();
+        Self { bucket, region, endpoint, config }
+    }
+
+    pub(super) fn objects(&self, prefix: &str) -> Result<Arc<dyn ObjectStore>, String> {
+        let provider = self.config.credentials_provider().ok_or("there is no source of AWS credentials")?;
+        let client = ClientOptions::new()
+            .with_allow_http(true)
+            .with_connect_timeout(Duration::from_secs(3))
+            .with_timeout(Duration::from_secs(120));
+        // Short, so that a person hears of a dead store at once. blockd waits longer on a guest's behalf.
+        let retry =
+            RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(5), ..Default::default() };
+        let builder = AmazonS3Builder::new()
+            .with_bucket_name(&self.bucket)
+            .with_region(&self.region)
+            .with_client_options(client)
+            .with_retry(retry)
+            .with_disable_bulk_delete(true)
+            .with_credentials(Arc::new(RenewedCredentials { provider, current: Mutex::default() }));
+        let builder = match &self.endpoint {
+            Some(endpoint) if reqwest::Url::parse(endpoint).is_ok_and(|url| url.has_host()) => {
+                builder.with_endpoint(endpoint.trim_end_matches('/'))
+            }
+            Some(endpoint) => {
+                return Err(format!("the endpoint {endpoint:?} is not an http:// or https:// URL"));
+            }
+            // AWS's certificate does not cover a bucket whose name has a dot.
+            None => builder.with_virtual_hosted_style_request(!self.bucket.contains('.')),
+        };
+        Ok(Arc::new(PrefixStore::new(builder.build().map_err(|error| describe(&error))?, prefix)))
+    }
+}
+
+#[derive(Debug)]
+struct RenewedCredentials {
+    provider: SharedCredentialsProvider,
+    current: Mutex<Option<(Arc<AwsCredential>, SystemTime)>>,
+}
+
+#[async_trait::async_trait]
+impl CredentialProvider for RenewedCredentials {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let mut current = self.current.lock().await;
+        let now = SystemTime::now();
+        if let Some((credential, _)) = current.as_ref().filter(|(_, renew_at)| now < *renew_at) {
+            return Ok(credential.clone());
+        }
+        let fresh = self.provider.provide_credentials().await.map_err(|error| {
+            let source =
+                format!("no AWS credentials (set AWS_ACCESS_KEY_ID or AWS_PROFILE): {}", describe(&error));
+            object_store::Error::Generic { store: "S3", source: source.into() }
+        })?;
+        let credential = Arc::new(AwsCredential {
+            key_id: fresh.access_key_id().into(),
+            secret_key: fresh.secret_access_key().into(),
+            token: fresh.session_token().map(Into::into),
+        });
+        let renew_at = fresh.expiry().map_or(now + RENEWAL_MARGIN, |expiry| expiry - RENEWAL_MARGIN);
+        *current = Some((credential.clone(), renew_at.max(now + Duration::from_secs(10))));
+        Ok(credential)
+    }
+}

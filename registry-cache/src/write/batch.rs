@@ -1,0 +1,66 @@
+//! One batch of chunks on its way to the store.
+
+use bytes::Bytes;
+
+use super::{WriteStats, dedup};
+use crate::pack::{Location, Pack};
+use crate::store::keys;
+use crate::{ChunkHash, PackId, Registry, Result};
+
+pub struct Batch {
+    pub chunks: Vec<(ChunkHash, Bytes)>,
+    pub search_store: bool,
+}
+
+#[derive(Default)]
+pub struct StoredBatch {
+    pub locations: Vec<(ChunkHash, Location)>,
+    pub stats: WriteStats,
+}
+
+impl Batch {
+    /// Finds which chunks the store has, and uploads the others as one pack.
+    pub async fn store(self, registry: Registry) -> Result<StoredBatch> {
+        let Self { mut chunks, search_store } = self;
+        let (store, known) = (registry.store(), &registry.shared.known_chunks);
+        if let Some(cache) = registry.shared.cache.clone() {
+            // What a node has just written is what it reads next, when the sandbox resumes.
+            let chunks = chunks.clone();
+            tokio::task::spawn_blocking(move || {
+                chunks.iter().for_each(|(hash, data)| cache.put_written(*hash, data))
+            })
+            .await?;
+        }
+
+        let mut stored = StoredBatch::default();
+        let mut take_known = |chunks: &mut Vec<(ChunkHash, Bytes)>| {
+            chunks.retain(|(hash, data)| {
+                let Some(location) = known.get(hash) else { return true };
+                stored.locations.push((*hash, location));
+                stored.stats.bytes_deduplicated += data.len() as u64;
+                false
+            });
+        };
+        take_known(&mut chunks);
+        if search_store {
+            known.learn_from_store(store, chunks.iter().map(|(hash, _)| *hash).collect()).await;
+            take_known(&mut chunks);
+        }
+        if chunks.is_empty() {
+            return Ok(stored);
+        }
+
+        let id = PackId::random();
+        let Pack { bytes, chunks, index } =
+            tokio::task::spawn_blocking(move || Pack::build(id, &chunks)).await?;
+        stored.stats.bytes_stored = bytes.len() as u64;
+        stored.stats.new_chunks = chunks.len() as u64;
+        store.put(&keys::pack(id), bytes).await?;
+        known.learn(&chunks);
+        if search_store {
+            dedup::publish_hooks(store, chunks.iter().map(|(hash, _)| *hash).collect(), index).await;
+        }
+        stored.locations.extend(chunks);
+        Ok(stored)
+    }
+}

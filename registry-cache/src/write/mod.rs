@@ -1,0 +1,237 @@
+//! Writing a layer: blocks are cut into chunks, and batches of chunks go to the store as packs.
+//!
+//! Chunks end where the content says so, on block edges, so that the same file gives the same chunks
+//! wherever it lies on a disk. Full batches are deduplicated, compressed and uploaded in the background
+//! while the caller goes on writing.
+
+mod batch;
+mod dedup;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::mem;
+use std::ops::AddAssign;
+
+use aenv_overlaybd::{BLOCK_SIZE, Extent, ExtentMap};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinHandle;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) use dedup::KnownChunks;
+
+use crate::layer::locator;
+use crate::layer::record::{Chunk, Content, InChunk, LayerRecord};
+use crate::pack::Location;
+use crate::store::keys;
+use crate::{BLOCK, ChunkHash, ChunkSlice, Error, Layer, LayerId, MAX_CHUNK_SIZE, Registry, Result, Stack};
+use batch::{Batch, StoredBatch};
+
+/// One block in twelve ends a chunk that has at least four, which makes the mean about 64 KiB.
+const MIN_CHUNK_SIZE: usize = 4 * BLOCK;
+const CUT_ONE_IN: u64 = 12;
+/// Uncompressed bytes per pack. With the batches in flight, this bounds a writer's memory.
+const BATCH_SIZE: usize = 16 << 20;
+const BATCHES_IN_FLIGHT: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WriteStats {
+    /// Bytes given to the writer, not counting blocks of zeros.
+    pub bytes_written: u64,
+    /// Those of them that the store already had.
+    pub bytes_deduplicated: u64,
+    /// What the store grew by: packs, the layer's record and its locator.
+    pub bytes_stored: u64,
+    pub new_chunks: u64,
+}
+
+impl AddAssign for WriteStats {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes_written += other.bytes_written;
+        self.bytes_deduplicated += other.bytes_deduplicated;
+        self.bytes_stored += other.bytes_stored;
+        self.new_chunks += other.new_chunks;
+    }
+}
+
+/// Takes whole blocks in any order; later ones win. The same calls give the same layer ID.
+///
+/// Its methods block, so it belongs on a thread of its own, such as one of `spawn_blocking`. Dropped before
+/// [`Self::finish`], it leaves only packs that nothing refers to.
+pub struct LayerWriter {
+    registry: Registry,
+    disk_size: u64,
+    search_store: bool,
+    contents: ExtentMap<Content>,
+    /// The latest extents, kept apart until they stop growing.
+    tail: Vec<Extent<Content>>,
+    /// What the numbers in `contents` mean.
+    chunks: Vec<Chunk>,
+    /// The bytes of the chunk that is being filled, and the number that is kept for it.
+    open_chunk: Vec<u8>,
+    open_number: u32,
+    referred: HashMap<ChunkHash, u32>,
+    locations: HashMap<ChunkHash, Location>,
+    /// Chunks in `batch` or `uploads`, which have no location yet.
+    unlocated: HashSet<ChunkHash>,
+    batch: Vec<(ChunkHash, Bytes)>,
+    batch_size: usize,
+    uploads: VecDeque<JoinHandle<Result<StoredBatch>>>,
+    stats: WriteStats,
+}
+
+impl LayerWriter {
+    pub(crate) fn new(registry: Registry, disk_size: u64, parent: Option<&Stack>) -> Self {
+        let inherited =
+            parent.iter().flat_map(|stack| stack.layers()).flat_map(|layer| layer.located_chunks());
+        Self {
+            registry,
+            disk_size,
+            search_store: true,
+            contents: ExtentMap::default(),
+            tail: Vec::new(),
+            open_chunk: Vec::new(),
+            open_number: 0,
+            chunks: Vec::new(),
+            referred: HashMap::new(),
+            locations: inherited.map(|(chunk, location)| (chunk.hash, location)).collect(),
+            unlocated: HashSet::new(),
+            batch: Vec::new(),
+            batch_size: 0,
+            uploads: VecDeque::new(),
+            stats: WriteStats::default(),
+        }
+    }
+
+    /// Neither asks the store for duplicates nor offers it these chunks: for data that does not recur.
+    pub fn without_store_search(mut self) -> Self {
+        self.search_store = false;
+        self
+    }
+
+    /// Blocks of zeros become zeroed extents and store nothing.
+    pub fn write(&mut self, offset: u64, blocks: &[u8]) -> Result<()> {
+        self.check(offset, blocks.len() as u64)?;
+        for (block, start) in blocks.as_chunks::<BLOCK>().0.iter().zip((offset..).step_by(BLOCK)) {
+            if *block == [0; BLOCK] {
+                self.place(start, BLOCK_SIZE, Content::Zero);
+                continue;
+            }
+            if self.open_chunk.is_empty() {
+                self.open_number = self.chunks.len() as u32;
+                self.chunks.push(Chunk { hash: ChunkHash([0; 32]), size: 0 });
+            }
+            let place = InChunk { chunk: self.open_number, offset: self.open_chunk.len() as u32 };
+            self.place(start, BLOCK_SIZE, Content::Data(place));
+            self.open_chunk.extend_from_slice(block);
+            let size = self.open_chunk.len();
+            if size == MAX_CHUNK_SIZE || (size >= MIN_CHUNK_SIZE && xxh3_64(block).is_multiple_of(CUT_ONE_IN))
+            {
+                self.cut();
+            }
+            if self.batch_size >= BATCH_SIZE {
+                self.send_batch()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn zero(&mut self, offset: u64, length: u64) -> Result<()> {
+        self.check(offset, length)?;
+        self.place(offset, length, Content::Zero);
+        Ok(())
+    }
+
+    /// Gives the range at `offset` bytes that are stored already.
+    pub fn refer(&mut self, offset: u64, slice: ChunkSlice) -> Result<()> {
+        self.check(offset, slice.length.into())?;
+        self.locations.entry(slice.chunk.hash).or_insert(slice.location);
+        let place = InChunk { chunk: self.referred_number(slice.chunk), offset: slice.offset };
+        self.place(offset, slice.length.into(), Content::Data(place));
+        self.stats.bytes_written += u64::from(slice.length);
+        self.stats.bytes_deduplicated += u64::from(slice.length);
+        Ok(())
+    }
+
+    /// Ends the current chunk here, as where a file starts.
+    pub fn cut(&mut self) {
+        if self.open_chunk.is_empty() {
+            return;
+        }
+        let (hash, size) = (ChunkHash::of(&self.open_chunk), self.open_chunk.len());
+        self.chunks[self.open_number as usize] = Chunk { hash, size: size as u32 };
+        self.stats.bytes_written += size as u64;
+        if self.locations.contains_key(&hash) || !self.unlocated.insert(hash) {
+            self.stats.bytes_deduplicated += size as u64;
+        } else {
+            self.batch.push((hash, Bytes::copy_from_slice(&self.open_chunk)));
+            self.batch_size += size;
+        }
+        self.open_chunk.clear();
+    }
+
+    /// Returns once the layer is durable.
+    pub fn finish(mut self) -> Result<(LayerId, WriteStats)> {
+        self.cut();
+        self.send_batch()?;
+        self.await_uploads(0)?;
+        self.tail.drain(..).for_each(|extent| self.contents.insert(extent));
+        let record = LayerRecord::new(self.disk_size, mem::take(&mut self.contents), &self.chunks);
+        let locations: Vec<_> = record.chunks.iter().map(|chunk| self.locations[&chunk.hash]).collect();
+        let (id, record_bytes) = record.encode();
+
+        // The locator goes first, so that a layer that exists can always be read.
+        for (key, bytes) in
+            [(keys::locator(id), locator::encode(id, &locations)), (keys::layer(id), record_bytes)]
+        {
+            self.registry.shared.runtime.block_on(self.registry.store().put(&key, bytes.clone()))?;
+            self.registry.cache().inspect(|cache| cache.put_record(&key, &bytes));
+            self.stats.bytes_stored += bytes.len() as u64;
+        }
+        self.registry.remember(Layer::new(id, record, locations)?);
+        Ok((id, self.stats))
+    }
+
+    fn check(&self, offset: u64, length: u64) -> Result<()> {
+        let inside = offset.checked_add(length).is_some_and(|end| end <= self.disk_size);
+        if inside && (offset | length).is_multiple_of(BLOCK_SIZE) {
+            return Ok(());
+        }
+        Err(Error::OutOfRange { offset, length, disk_size: self.disk_size })
+    }
+
+    fn place(&mut self, start: u64, length: u64, value: Content) {
+        Extent { start, length, value }.append_to(&mut self.tail);
+        if self.tail.len() > 1 {
+            self.contents.insert(self.tail.remove(0));
+        }
+    }
+
+    fn referred_number(&mut self, chunk: Chunk) -> u32 {
+        *self.referred.entry(chunk.hash).or_insert_with(|| {
+            self.chunks.push(chunk);
+            self.chunks.len() as u32 - 1
+        })
+    }
+
+    fn send_batch(&mut self) -> Result<()> {
+        if !self.batch.is_empty() {
+            self.await_uploads(BATCHES_IN_FLIGHT - 1)?;
+            let batch = Batch { chunks: mem::take(&mut self.batch), search_store: self.search_store };
+            self.batch_size = 0;
+            self.uploads.push_back(self.registry.shared.runtime.spawn(batch.store(self.registry.clone())));
+        }
+        Ok(())
+    }
+
+    fn await_uploads(&mut self, leave: usize) -> Result<()> {
+        for upload in self.uploads.drain(..self.uploads.len().saturating_sub(leave)) {
+            let stored = self.registry.shared.runtime.block_on(upload)??;
+            self.stats += stored.stats;
+            for (hash, location) in stored.locations {
+                self.unlocated.remove(&hash);
+                self.locations.insert(hash, location);
+            }
+        }
+        Ok(())
+    }
+}
