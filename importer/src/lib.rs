@@ -1,1 +1,33 @@
 //! OCI images to ext4 to layers, and back out.
+//!
+//! ```text
+//! source ──▶ stream ──────────▶ archive ──▶ apply ──────▶ ext4 ──▶ convert ──▶ the store
+//! layers     decompress, verify   entries     whiteouts     blocks    one layer
+//! ```
+//!
+//! Each layer of an image becomes one layer of a disk, holding the blocks that it changed. Nothing is
+//! unpacked or mounted, so an import needs no privileges and no scratch space, and its memory grows with
+//! the number of files in a layer, not with their size.
+//!
+//! Every converted layer is remembered in the store under its chain ID, so an image costs only the layers
+//! that no earlier import had. A layer is remembered only after its digests have been checked, and the
+//! name is set last: an import that fails or is killed leaves no name.
+
+mod apply;
+mod archive;
+mod convert;
+mod digest;
+mod error;
+mod export;
+mod ext4;
+mod import;
+mod source;
+mod stream;
+
+pub use apply::{EntryError, LayerError};
+pub use archive::Error as ArchiveError;
+pub use error::{Error, Result};
+pub use export::export_raw;
+pub use ext4::{Error as FilesystemError, MAX_DISK_SIZE, MIN_DISK_SIZE};
+pub use import::{DEFAULT_DISK_SIZE, ImportOptions, Imported, ImportedLayer, import};
+pub use source::Source;

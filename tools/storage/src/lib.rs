@@ -1,1 +1,91 @@
-//! The aenv-image and aenv-cache commands.
+//! What `aenv-image` and `aenv-cache` share: how they start, print and fail.
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use aenv_registry_cache::describe;
+use aenv_settings::{Settings, SettingsArgs};
+use anyhow::Result;
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use serde_json::Value;
+
+/// The flags that every subcommand takes.
+#[derive(clap::Args)]
+pub struct Common {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+/// A command's result, for programs and for people.
+pub struct Report {
+    pub json: Value,
+    pub text: Text,
+}
+
+pub enum Text {
+    Nothing,
+    Line(String),
+    /// A label and a value on each line.
+    Fields(Vec<(&'static str, String)>),
+    /// Aligned under its heading on a terminal. A pipe gets tabs and no heading.
+    Table {
+        heading: &'static [&'static str],
+        rows: Vec<Vec<String>>,
+    },
+}
+
+/// Runs a command and prints its report, or else its error with all the causes.
+pub async fn run(
+    program: &str,
+    common: Common,
+    command: impl AsyncFnOnce(Settings) -> Result<Report>,
+) -> ExitCode {
+    // Progress is for people who are watching.
+    aenv_settings::init_logging(if io::stderr().is_terminal() { "warn,aenv_importer=info" } else { "warn" });
+    aenv_settings::share_files_with_group();
+    let outcome = async {
+        let report = command(common.settings.resolve()?).await?;
+        match print(report, common.json) {
+            // The reader has what it wanted, as `head` does.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            printed => anyhow::Ok(printed?),
+        }
+    };
+    match outcome.await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{program}: {}", describe(error.as_ref()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+fn print(report: Report, json: bool) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    if json {
+        return writeln!(stdout, "{:#}", report.json);
+    }
+    match report.text {
+        Text::Nothing => Ok(()),
+        Text::Line(line) => writeln!(stdout, "{line}"),
+        Text::Fields(fields) => {
+            let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+            fields.iter().try_for_each(|(label, value)| writeln!(stdout, "{label:width$}  {value}"))
+        }
+        Text::Table { heading, rows } if stdout.is_terminal() => {
+            let mut table = Table::new();
+            table.load_style(presets::NOTHING).set_header(heading).add_rows(rows);
+            table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+            writeln!(stdout, "{}", table.trim_fmt())
+        }
+        Text::Table { rows, .. } => rows.iter().try_for_each(|row| writeln!(stdout, "{}", row.join("\t"))),
+    }
+}
