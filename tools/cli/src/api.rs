@@ -1,0 +1,165 @@
+//! The server's control API, which is E2B's.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::header::HeaderValue;
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::credentials::Credentials;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough for a first start under emulation, which boots a kernel.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub struct Api {
+    client: Client,
+    url: String,
+    key: HeaderValue,
+}
+
+#[derive(Deserialize)]
+pub struct Sandbox {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "envdAccessToken")]
+    pub token: Option<String>,
+    state: Option<String>,
+}
+
+/// An answer that was not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    message: String,
+}
+
+impl Api {
+    pub fn new(Credentials { url, api_key }: Credentials) -> Result<Self> {
+        // This fails only if the process has chosen a provider already.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        // A redirect would take the key to another host.
+        let mut client =
+            Client::builder().connect_timeout(CONNECT_TIMEOUT).redirect(reqwest::redirect::Policy::none());
+        if is_loopback(&url) {
+            client = client.no_proxy();
+        }
+        let mut key =
+            HeaderValue::try_from(api_key).context("the API key has a character that no key has")?;
+        key.set_sensitive(true);
+        Ok(Self { client: client.build()?, url, key })
+    }
+
+    pub async fn check_key(&self) -> Result<()> {
+        let request = self.control(Method::GET, "/v2/sandboxes").query(&[("limit", 1)]);
+        self.parse::<Vec<Value>>(self.send(request).await?).await.map(drop)
+    }
+
+    pub async fn create(&self, template: &str, timeout_seconds: u32) -> Result<Sandbox> {
+        let body = json!({ "templateID": template, "timeout": timeout_seconds });
+        self.parse(self.send(self.control(Method::POST, "/v2/sandboxes").json(&body)).await?).await
+    }
+
+    /// The sandbox, if it is running.
+    pub async fn running(&self, id: &str) -> Result<Sandbox> {
+        let sandbox: Sandbox = self.parse(self.send(self.sandbox(Method::GET, id, "")?).await?).await?;
+        ensure!(sandbox.state.as_deref() != Some("paused"), "{id} is paused; run `aenv resume {id}`");
+        Ok(sandbox)
+    }
+
+    /// Pausing a paused sandbox is not an error.
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        match self.send(self.sandbox(Method::POST, id, "/pause")?.json(&json!({}))).await {
+            Err(error) if status_of(&error) == Some(StatusCode::CONFLICT) => Ok(()),
+            result => result.map(drop),
+        }
+    }
+
+    pub async fn resume(&self, id: &str, timeout_seconds: u32) -> Result<()> {
+        let request = self.sandbox(Method::POST, id, "/connect")?;
+        self.send(request.json(&json!({ "timeout": timeout_seconds }))).await.map(drop)
+    }
+
+    pub async fn set_timeout(&self, id: &str, timeout_seconds: u32) -> Result<()> {
+        let request = self.sandbox(Method::POST, id, "/timeout")?;
+        self.send(request.json(&json!({ "timeout": timeout_seconds }))).await.map(drop)
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        self.send(self.sandbox(Method::DELETE, id, "")?).await.map(drop)
+    }
+
+    /// Every page of the list, as the server gave it.
+    pub async fn list(&self) -> Result<Vec<Value>> {
+        let mut sandboxes = Vec::new();
+        let mut token = None;
+        loop {
+            let request = self.control(Method::GET, "/v2/sandboxes").query(&[("nextToken", token)]);
+            let response = self.send(request).await?;
+            token = response
+                .headers()
+                .get("X-Next-Token")
+                .and_then(|token| token.to_str().ok())
+                .map(String::from);
+            sandboxes.extend(self.parse::<Vec<Value>>(response).await?);
+            if token.as_ref().is_none_or(String::is_empty) {
+                return Ok(sandboxes);
+            }
+        }
+    }
+
+    /// A request with no key and no time limit.
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.client.request(method, format!("{}{path}", self.url))
+    }
+
+    /// Any answer but a success becomes a [`Refusal`].
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let url = &self.url;
+        let response = request.send().await.map_err(|error| {
+            let cause = anyhow::Error::new(error).root_cause().to_string();
+            anyhow!("no answer from {url}: {cause}; start the server, or name another with `aenv auth` or AENV_URL")
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body: Value = response.json().await.unwrap_or_default();
+        let mut message =
+            body["message"].as_str().map_or_else(|| format!("{url} answered {status}"), String::from);
+        if status == StatusCode::UNAUTHORIZED {
+            message += "; run `aenv auth`, or set AENV_API_KEY";
+        }
+        Err(Refusal { status, message }.into())
+    }
+
+    fn control(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request(method, path).header("X-API-Key", &self.key).timeout(REQUEST_TIMEOUT)
+    }
+
+    fn sandbox(&self, method: Method, id: &str, action: &str) -> Result<RequestBuilder> {
+        let valid = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        ensure!(valid, "{id:?} is not a sandbox ID; `aenv list` shows them");
+        Ok(self.control(method, &format!("/sandboxes/{id}{action}")))
+    }
+
+    async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        response.json().await.with_context(|| format!("{} did not answer as an aenv server does", self.url))
+    }
+}
+
+pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
+}
+
+fn is_loopback(url: &str) -> bool {
+    let url = Url::parse(url).ok();
+    let host = url.as_ref().and_then(Url::host_str).unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}

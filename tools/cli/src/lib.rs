@@ -1,1 +1,0 @@
-//! The aenv command: a client of the HTTP API.

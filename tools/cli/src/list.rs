@@ -1,0 +1,53 @@
+//! `aenv list`.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+const COLUMNS: [&str; 7] = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN"];
+
+/// JSON, a table for a terminal, or for a pipe, the same rows with tabs and no heading.
+pub fn print(sandboxes: Vec<Value>, json: bool) -> Result<()> {
+    let mut stdout = io::stdout();
+    let now = Timestamp::now();
+    let mut rows = sandboxes.iter().map(|sandbox| row(sandbox, now));
+    if json {
+        writeln!(stdout, "{}", serde_json::to_string_pretty(&sandboxes)?)?;
+    } else if stdout.is_terminal() {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(COLUMNS).add_rows(rows);
+        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        writeln!(stdout, "{}", table.trim_fmt())?;
+    } else {
+        rows.try_for_each(|row| writeln!(stdout, "{}", row.join("\t")))?;
+    }
+    Ok(())
+}
+
+fn row(sandbox: &Value, now: Timestamp) -> [String; COLUMNS.len()] {
+    let text = |key: &str| sandbox[key].as_str();
+    let from_now = |key: &str| Some(text(key)?.parse::<Timestamp>().ok()?.duration_since(now));
+    let end = if text("state") == Some("paused") { "expiresAt" } else { "endAt" };
+    [
+        text("sandboxID").map(String::from),
+        text("alias").or(text("templateID")).map(String::from),
+        text("state").map(String::from),
+        sandbox["cpuCount"].as_u64().map(|count| count.to_string()),
+        sandbox["memoryMB"].as_u64().map(|size| format!("{size} MiB")),
+        from_now("startedAt").map(|until_start| brief(-until_start)),
+        from_now(end).map(brief),
+    ]
+    .map(|cell| cell.unwrap_or_else(|| "-".into()))
+}
+
+fn brief(duration: SignedDuration) -> String {
+    match duration.as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
