@@ -1,0 +1,71 @@
+# Every target installs what it lacks, saying so first. Only steps that need root go through sudo, and
+# cargo never does.
+
+CARGO ?= cargo
+# The tests and examples look for the programs here.
+export CARGO_TARGET_DIR := $(CURDIR)/target
+
+AS_ROOT := scripts/as-root
+VENV := target/venv
+PYTEST := $(VENV)/bin/pytest tests -ra -p no:cacheprovider
+SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
+
+# The server takes any key only where no other machine can reach it.
+DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
+
+.PHONY: build release envd start-server start-server-release demo test test-lab lint
+.NOTPARALLEL:
+
+build: needs-build envd
+	$(CARGO) build --workspace
+	install -C target/guest/envd target/debug/aenv-envd
+
+release: needs-build envd
+	$(CARGO) build --workspace --release
+	install -C target/guest/envd target/release/aenv-envd
+
+# envd is the guest's init, so it is static and optimised in every build.
+envd: needs-build
+	$(CARGO) rustc -p aenv-envd --bin envd --profile guest -- -C target-feature=+crt-static
+
+start-server: needs-server build
+	$(AS_ROOT) target/debug/aenv-server setup
+	$(AS_ROOT) target/debug/aenv-server $(DEV_FLAG)
+
+start-server-release: needs-server release
+	$(AS_ROOT) target/release/aenv-server setup
+	$(AS_ROOT) target/release/aenv-server $(DEV_FLAG)
+
+demo: needs-demo build $(VENV)/tests.installed
+	$(AS_ROOT) $(VENV)/bin/python examples/demo.py
+
+# The Rust tests that need root are marked `ignore`; cargo builds them, and only the runner is root.
+test: needs-test build $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(CARGO) test --workspace
+	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST)
+
+# The lab host has no network, so a throwaway home is set up out here first, for the assets that it leaves.
+test-lab: needs-lab build $(VENV)/tests.installed
+	$(AS_ROOT) sh -c 'home=$$(mktemp -d /var/tmp/aenv.XXXXXX) && trap "rm -rf $$home" EXIT && \
+		target/debug/aenv-server setup --home $$home --store file://$$home/store'
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) tests/lab/run $(PYTEST) -m lab
+
+lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff check --extend-exclude target
+	$(VENV)/bin/ruff format --check --exclude target
+	$(VENV)/bin/mypy --strict --exclude '(^|/)(tests|target)/' .
+	shellcheck $(SHELL_SCRIPTS)
+
+needs-%:
+	@scripts/install-packages $*
+
+$(VENV)/bin/pip:
+	python3 -m venv $(VENV)
+
+$(VENV)/%.installed: %/requirements.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
