@@ -1,13 +1,14 @@
 //! `aenv-image`: brings images into the store, lists them, and gets at their disks.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use aenv_blockd_client::Client;
 use aenv_importer::{ImportOptions, Source};
 use aenv_registry_cache::{Name, Registry, Store};
 use aenv_settings::Settings;
 use aenv_storage_tools::{Common, Report, Text, size};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
 use futures::TryStreamExt;
@@ -34,6 +35,15 @@ enum Command {
         #[arg(value_parser = parse_destination)]
         destination: PathBuf,
     },
+    /// Serve the disk of an image or snapshot as a device or file, and print its path; needs root
+    Attach {
+        name: String,
+        /// Allow writes, which last until the disk is detached
+        #[arg(long)]
+        writable: bool,
+    },
+    /// Stop serving an attached disk, and discard what was written to it
+    Detach { path: PathBuf },
     /// List the names in the store
     #[command(visible_alias = "ls")]
     List {
@@ -66,6 +76,8 @@ async fn main() -> ExitCode {
     let run = async |settings| match command {
         Command::Import(arguments) => import(&settings, arguments).await,
         Command::Export { name, destination } => export(&settings, &name, destination).await,
+        Command::Attach { name, writable } => attach(&settings, &name, writable).await,
+        Command::Detach { path } => detach(&settings, &path).await,
         Command::List { prefix } => list(&settings, &prefix.unwrap_or_default()).await,
     };
     aenv_storage_tools::run("aenv-image", common, run).await
@@ -133,6 +145,21 @@ async fn export(settings: &Settings, name: &str, path: PathBuf) -> Result<Report
             size(disk.size)
         )),
     })
+}
+
+async fn attach(settings: &Settings, name: &str, writable: bool) -> Result<Report> {
+    let snapshot = open(settings).await?.catalogue().resolve(name).await?;
+    ensure!(!snapshot.disks.is_empty(), "{name} has no disk");
+    let path = Client::new(settings).attach_image(snapshot.id, writable).await?.display().to_string();
+    Ok(Report {
+        json: json!({ "path": path, "snapshot": snapshot.id, "writable": writable }),
+        text: Text::Line(path),
+    })
+}
+
+async fn detach(settings: &Settings, path: &Path) -> Result<Report> {
+    Client::new(settings).detach_image(path).await?;
+    Ok(Report { json: json!({ "detached": path.to_string_lossy() }), text: Text::Nothing })
 }
 
 async fn list(settings: &Settings, prefix: &str) -> Result<Report> {
