@@ -1,1 +1,201 @@
-//! The protocol of aenv-blockd, and its client.
+//! The protocol of `aenv-blockd`, and its client.
+//!
+//! The client starts the daemon when none answers, and asks again when it dies mid-request, so callers see
+//! a restart of blockd as a slow reply.
+
+pub mod protocol;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_registry_cache::SnapshotId;
+use aenv_settings::{Settings, SocketPath};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+pub use protocol::{
+    Attach, Attached, AttachedMemory, Capture, Fault, MachineState, MemoryCapture, MemorySource, OnFault,
+    Refusal, RefusalKind, Status,
+};
+use protocol::{Envelope, Reply, Request};
+
+/// Long enough for a daemon to take over thousands of devices.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const ATTEMPTS: usize = 3;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("aenv-blockd is not running for {0}; `aenv-server` starts it")]
+    NotRunning(PathBuf),
+    #[error("only root may use aenv-blockd of {0}; run this with sudo")]
+    NotPermitted(PathBuf),
+    #[error("cannot start aenv-blockd: {0}")]
+    Start(String),
+    #[error("cannot talk to aenv-blockd")]
+    Connection(#[source] io::Error),
+    #[error("{0} is not a disk that `aenv-image attach` made")]
+    NotAttached(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    settings: Settings,
+    /// Held while the daemon is being started. `None` in a client that never starts it.
+    starting: Option<Arc<Mutex<()>>>,
+}
+
+impl Client {
+    /// A client that starts blockd, detached, whenever none is running.
+    pub fn new(settings: &Settings) -> Self {
+        Self { settings: settings.clone(), starting: Some(Arc::default()) }
+    }
+
+    /// A client that fails with [`Error::NotRunning`] instead.
+    pub fn without_starting(settings: &Settings) -> Self {
+        Self { settings: settings.clone(), starting: None }
+    }
+
+    pub async fn attach(&self, attach: Attach) -> Result<Attached, Error> {
+        self.call(Request::Attach(attach)).await
+    }
+
+    /// Removes an owner's devices, with whatever was written since its last capture. Held requests fail.
+    pub async fn detach(&self, owner: &str) -> Result<(), Error> {
+        self.call(Request::Detach { owner: owner.into() }).await
+    }
+
+    pub async fn capture(&self, capture: Capture) -> Result<(), Error> {
+        self.call(Request::Capture(capture)).await
+    }
+
+    /// Hurries a capture's upload and waits for it. It fails if an attempt does; the attempts go on.
+    pub async fn await_durable(&self, snapshot: SnapshotId) -> Result<(), Error> {
+        self.call(Request::AwaitDurable { snapshot }).await
+    }
+
+    /// Gives up a snapshot that was captured here. Devices that were attached from it are not affected.
+    pub async fn release(&self, snapshot: SnapshotId) -> Result<(), Error> {
+        self.call(Request::Release { snapshot }).await
+    }
+
+    /// Waits until an owner that is not in `known` has a storage fault, and returns all who have one.
+    pub async fn await_faults(&self, known: Vec<String>) -> Result<Vec<Fault>, Error> {
+        self.call(Request::AwaitFaults { known }).await
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.call(Request::Status).await
+    }
+
+    /// Ends the daemon. Its devices stall until another takes over.
+    pub async fn exit(&self) -> Result<(), Error> {
+        self.call(Request::Exit).await
+    }
+
+    /// Serves a snapshot's root disk to a person, and returns its path.
+    pub async fn attach_image(&self, snapshot: SnapshotId, writable: bool) -> Result<PathBuf, Error> {
+        let owner = format!("attach-{}", SnapshotId::random());
+        let attach = Attach { owner, disks: Some(snapshot), writable, memory: None, on_fault: OnFault::Fail };
+        Ok(self.attach(attach).await?.disks.swap_remove(0))
+    }
+
+    /// Undoes [`Self::attach_image`]. A guest's disk is refused.
+    pub async fn detach_image(&self, path: &Path) -> Result<(), Error> {
+        let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        let mut attachments = self.status().await?.attachments.into_iter();
+        let found = attachments.find(|it| it.on_fault == OnFault::Fail && it.disks.contains(&real));
+        self.detach(&found.ok_or_else(|| Error::NotAttached(path.into()))?.owner).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let envelope = Envelope { version: protocol::VERSION, store: self.settings.store.clone(), request };
+        let mut line = serde_json::to_vec(&envelope).map_err(|error| Error::Connection(error.into()))?;
+        line.push(b'\n');
+        let mut attempt = 1;
+        loop {
+            match exchange::<T>(self.connect().await?, &line).await {
+                Ok(reply) => return Ok(reply?),
+                Err(error) if attempt == ATTEMPTS => return Err(Error::Connection(error)),
+                Err(_) => attempt += 1,
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<UnixStream, Error> {
+        if let Some(stream) = self.try_connect().await? {
+            return Ok(stream);
+        }
+        let starting =
+            self.starting.as_ref().ok_or_else(|| Error::NotRunning(self.settings.home.root().into()))?;
+        let _only_starter = starting.lock().await;
+        match self.try_connect().await? {
+            Some(stream) => Ok(stream),
+            None => self.start().await,
+        }
+    }
+
+    /// `None` if nothing is listening.
+    async fn try_connect(&self) -> Result<Option<UnixStream>, Error> {
+        let connect = async {
+            UnixStream::connect(&SocketPath::new(&self.settings.home.blockd(), protocol::SOCKET)?).await
+        };
+        connect.await.map(Some).or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Ok(None),
+            io::ErrorKind::PermissionDenied => Err(Error::NotPermitted(self.settings.home.root().into())),
+            _ => Err(Error::Connection(error)),
+        })
+    }
+
+    async fn start(&self) -> Result<UnixStream, Error> {
+        if !nix::unistd::geteuid().is_root() {
+            return Err(Error::NotPermitted(self.settings.home.root().into()));
+        }
+        let log_path = self.settings.home.blockd().join("log");
+        let spawn = || {
+            self.settings.home.create_private(&self.settings.home.blockd())?;
+            let log = File::options().create(true).append(true).open(&log_path)?;
+            let mut command = tokio::process::Command::from(self.settings.command("aenv-blockd")?);
+            // Its own process group, so that Ctrl-C in the caller's terminal does not reach it.
+            command
+                .process_group(0)
+                .current_dir("/")
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(log)
+                .spawn()
+        };
+        let mut child = spawn().map_err(|error: io::Error| Error::Start(error.to_string()))?;
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            let ended = child.try_wait().is_ok_and(|status| status.is_some());
+            // Even if ours ended, it may have given way to one that another program started.
+            if let Some(stream) = self.try_connect().await? {
+                tokio::spawn(async move { child.wait().await });
+                return Ok(stream);
+            }
+            if ended || Instant::now() > deadline {
+                let log = fs::read(&log_path).unwrap_or_default();
+                let last =
+                    String::from_utf8_lossy(&log).lines().last().unwrap_or("it said nothing").to_owned();
+                return Err(Error::Start(format!("{last} (see {})", log_path.display())));
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+async fn exchange<T: DeserializeOwned>(mut stream: UnixStream, request: &[u8]) -> io::Result<Reply<T>> {
+    stream.write_all(request).await?;
+    let mut reply = Vec::new();
+    BufReader::new(stream.take(protocol::MAX_MESSAGE)).read_until(b'\n', &mut reply).await?;
+    Ok(serde_json::from_slice(&reply)?)
+}

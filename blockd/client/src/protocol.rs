@@ -1,0 +1,158 @@
+//! What is said on blockd's socket: one line of JSON each way, then the connection closes.
+//!
+//! Every request is safe to repeat, so a client whose blockd died simply asks again.
+
+use std::path::PathBuf;
+
+use aenv_registry_cache::{CacheStats, RunConfig, SnapshotId, StoreStats};
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+/// The socket's name in blockd's folder.
+pub const SOCKET: &str = "socket";
+/// The longest line. A VMM's state is the largest thing said, at well under a megabyte.
+pub const MAX_MESSAGE: u64 = 64 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    /// The store that the client means, since an ID makes sense only in one.
+    pub store: String,
+    pub request: T,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Attach(Attach),
+    Detach { owner: String },
+    Capture(Capture),
+    AwaitDurable { snapshot: SnapshotId },
+    Release { snapshot: SnapshotId },
+    AwaitFaults { known: Vec<String> },
+    Status,
+    Exit,
+}
+
+pub type Reply<T> = Result<T, Refusal>;
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RefusalKind {
+    /// The snapshot or the owner does not exist.
+    NotFound,
+    /// The store cannot be reached; trying again later may help.
+    StoreUnavailable,
+    #[serde(other)]
+    Failed,
+}
+
+/// Asks for a set of devices, which belong to `owner` until it detaches. Any that it had are removed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attach {
+    /// Letters, digits and `-`.
+    pub owner: String,
+    /// The snapshot whose disks are served.
+    pub disks: Option<SnapshotId>,
+    pub writable: bool,
+    pub memory: Option<MemorySource>,
+    pub on_fault: OnFault,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemorySource {
+    Zeros { size: u64 },
+    Snapshot(SnapshotId),
+}
+
+/// What becomes of a request that storage has failed for longer than the stall limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnFault {
+    /// It gets an I/O error.
+    Fail,
+    /// It is never answered, and the owner is reported: a guest must not carry on after an I/O error.
+    Hold,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attached {
+    /// Block devices or files, the root first.
+    pub disks: Vec<PathBuf>,
+    pub memory: Option<AttachedMemory>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AttachedMemory {
+    /// To be mapped privately. Owners that start from one snapshot get the same file, and share its pages.
+    pub file: PathBuf,
+    /// Where a VMM writes its changed pages, each at its own offset, before a capture.
+    pub sink: PathBuf,
+    /// `None` for [`MemorySource::Zeros`].
+    pub machine: Option<MachineState>,
+}
+
+/// What a VMM needs besides memory. blockd keeps it without reading it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineState {
+    #[serde(with = "hex")]
+    pub state: Vec<u8>,
+    pub description: serde_json::Value,
+}
+
+/// Makes a snapshot of an owner's devices. It can be attached as soon as this is answered, and is uploaded
+/// in the background.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Capture {
+    pub owner: String,
+    pub id: SnapshotId,
+    pub parent: Option<SnapshotId>,
+    pub config: RunConfig,
+    pub memory: Option<MemoryCapture>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemoryCapture {
+    pub machine: MachineState,
+    /// A stopped process from whose private mapping of the memory file the changed pages are taken.
+    /// `None` if they have been written to the sink.
+    pub from_process: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fault {
+    pub owner: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    /// `ublk` or `fuse`.
+    pub front_end: String,
+    pub front_end_reason: String,
+    pub store_url: String,
+    /// Since blockd started.
+    pub store: StoreStats,
+    pub cache: CacheStats,
+    /// Writes and captures that exist only on this node.
+    pub not_durable_bytes: u64,
+    /// Captures that are not durable yet.
+    pub pending_snapshots: Vec<SnapshotId>,
+    pub attachments: Vec<AttachmentStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AttachmentStatus {
+    pub owner: String,
+    pub on_fault: OnFault,
+    pub disks: Vec<PathBuf>,
+}

@@ -1,0 +1,112 @@
+//! Deltas, the changes that exist only on this node, and the folder that holds them.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use aenv_overlaybd::WritableLayer;
+use aenv_registry_cache::Stack;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DeltaId(pub u64);
+
+pub struct Delta {
+    pub(crate) id: DeltaId,
+    pub(crate) layer: WritableLayer,
+    /// Writes that have begun and not ended. A seal waits for them.
+    pub(crate) writers: AtomicUsize,
+    /// Once it is stored: a stack that reads the same as this delta with everything under it.
+    pub(crate) stored: OnceCell<Arc<Stack>>,
+}
+
+impl Delta {
+    pub fn id(&self) -> DeltaId {
+        self.id
+    }
+
+    pub fn is_stored(&self) -> bool {
+        self.stored.initialized()
+    }
+}
+
+/// The folder of deltas.
+///
+/// Files are removed only by [`Self::collect`], never by a drop, so neither an error nor an exit loses any.
+pub struct Scratch {
+    folder: PathBuf,
+    open: Mutex<HashMap<DeltaId, Arc<Delta>>>,
+}
+
+impl Scratch {
+    pub fn new(folder: &Path) -> Result<Self> {
+        fs::create_dir_all(folder).map_err(Error::io(folder))?;
+        Ok(Self { folder: folder.into(), open: Mutex::default() })
+    }
+
+    pub fn create(&self, size: u64) -> Result<Arc<Delta>> {
+        let id = DeltaId(rand::random());
+        let layer = WritableLayer::create(&self.stem(id), size)?;
+        Ok(Self::hold(&mut self.open.lock(), id, layer))
+    }
+
+    /// Every caller gets the same value for one ID.
+    pub fn open(&self, id: DeltaId) -> Result<Arc<Delta>> {
+        let mut open = self.open.lock();
+        match open.get(&id) {
+            Some(delta) => Ok(delta.clone()),
+            None => Ok(Self::hold(&mut open, id, WritableLayer::open(&self.stem(id))?)),
+        }
+    }
+
+    /// Removes the deltas that nothing holds any more.
+    pub fn collect(&self) -> Result<()> {
+        let unused: Vec<_> = self.open.lock().extract_if(|_, delta| Arc::strong_count(delta) == 1).collect();
+        Ok(unused.iter().try_for_each(|(_, delta)| delta.layer.unlink())?)
+    }
+
+    /// Removes the files that were not opened: call it after recovery, before anything is created.
+    pub fn remove_unopened(&self) -> Result<()> {
+        let stems: HashSet<_> = self.open.lock().keys().map(|&id| self.stem(id)).collect();
+        for entry in fs::read_dir(&self.folder).map_err(Error::io(&self.folder))? {
+            let path = entry.map_err(Error::io(&self.folder))?.path();
+            if !stems.contains(&path.with_extension("")) {
+                fs::remove_file(&path).map_err(Error::io(&path))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the deltas, and their names, are on the host's disk.
+    pub fn sync<'a>(&self, deltas: impl IntoIterator<Item = &'a Arc<Delta>>) -> Result<()> {
+        deltas.into_iter().try_for_each(|delta| delta.layer.sync())?;
+        File::open(&self.folder).and_then(|folder| folder.sync_all()).map_err(Error::io(&self.folder))
+    }
+
+    /// The disk space of the data that is not in the store.
+    pub fn unstored_bytes(&self) -> u64 {
+        let deltas: Vec<_> = self.open.lock().values().cloned().collect();
+        let unstored = deltas.iter().filter(|delta| !delta.is_stored() && !delta.layer.is_empty());
+        unstored
+            .filter_map(|delta| delta.layer.data_file().metadata().ok())
+            .map(|file| file.blocks() * 512)
+            .sum()
+    }
+
+    fn hold(open: &mut HashMap<DeltaId, Arc<Delta>>, id: DeltaId, layer: WritableLayer) -> Arc<Delta> {
+        let delta = Arc::new(Delta { id, layer, writers: AtomicUsize::new(0), stored: OnceCell::new() });
+        open.insert(id, delta.clone());
+        delta
+    }
+
+    fn stem(&self, id: DeltaId) -> PathBuf {
+        self.folder.join(format!("{:016x}", id.0))
+    }
+}

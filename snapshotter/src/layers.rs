@@ -1,0 +1,159 @@
+//! Stored layers with local deltas on top, read as one disk.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use aenv_overlaybd::{BlockState, WritableLayer};
+use aenv_registry_cache::{CacheRead, LayerId, Registry, Stack, WriteStats};
+use serde::{Deserialize, Serialize};
+
+use crate::convert::{self, Content};
+use crate::{Delta, DeltaId, Result, Scratch};
+
+/// What has to be written down to open the same [`Layers`] in another process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayersRecord {
+    pub size: u64,
+    pub stored: Vec<LayerId>,
+    pub deltas: Vec<DeltaId>,
+}
+
+#[derive(Clone)]
+pub struct Layers {
+    pub(crate) size: u64,
+    pub(crate) base: Arc<Stack>,
+    /// Lowest first.
+    pub(crate) deltas: Vec<Arc<Delta>>,
+}
+
+/// One file read that supplies part of a request. A front end may perform it any way it likes.
+pub enum ReadStep {
+    /// Straight into the request's buffer.
+    Delta { delta: Arc<Delta>, offset: u64, length: usize },
+    /// Into a scratch buffer, and from there through [`CacheRead::finish`].
+    Cached { offset: u64, read: CacheRead },
+}
+
+impl ReadStep {
+    /// The file, and the position and length to read from it.
+    pub fn source(&self) -> (&File, u64, usize) {
+        match self {
+            Self::Delta { delta, offset, length } => {
+                (delta.layer.data_file(), WritableLayer::position_of(*offset), *length)
+            }
+            Self::Cached { read, .. } => read.source(),
+        }
+    }
+
+    /// Its share of the buffer of a request that starts at `start`.
+    pub fn target(&self, start: u64) -> Range<usize> {
+        let (offset, length) = match self {
+            Self::Delta { offset, length, .. } => (offset, *length),
+            Self::Cached { offset, read } => (offset, read.length()),
+        };
+        (offset - start) as usize..(offset - start) as usize + length
+    }
+}
+
+impl Layers {
+    pub async fn open(registry: &Registry, scratch: &Scratch, record: &LayersRecord) -> Result<Self> {
+        let deltas = record.deltas.iter().map(|&id| scratch.open(id)).collect::<Result<_>>()?;
+        Ok(Self { size: record.size, base: registry.open_stack(&record.stored).await?, deltas })
+    }
+
+    pub fn new(size: u64, base: Arc<Stack>) -> Self {
+        Self { size, base, deltas: Vec::new() }
+    }
+
+    pub fn record(&self) -> LayersRecord {
+        let deltas = self.deltas.iter().map(|delta| delta.id).collect();
+        LayersRecord { size: self.size, stored: self.base.layer_ids(), deltas }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn deltas(&self) -> &[Arc<Delta>] {
+        &self.deltas
+    }
+
+    /// Stores each delta that is not stored yet, lowest first, and returns a stack that reads the same.
+    pub async fn store(&self, registry: &Registry, content: &Content) -> Result<(Arc<Stack>, WriteStats)> {
+        let Self { mut base, deltas, .. } = self.rebased();
+        let mut total = WriteStats::default();
+        for delta in deltas {
+            let store = async || -> Result<Arc<Stack>> {
+                let job = (registry.clone(), base.clone(), delta.clone(), content.clone());
+                let task =
+                    tokio::task::spawn_blocking(move || convert::to_layer(&job.0, &job.1, &job.2, &job.3));
+                let Some((layer, stats)) = task.await.map_err(aenv_registry_cache::Error::from)?? else {
+                    return Ok(base.clone());
+                };
+                total += stats;
+                Ok(registry.open_stack(&[base.layer_ids(), vec![layer]].concat()).await?)
+            };
+            base = delta.stored.get_or_try_init(store).await?.clone();
+        }
+        Ok((base, total))
+    }
+
+    /// The same bytes, without the deltas that have been stored meanwhile.
+    pub fn rebased(&self) -> Self {
+        let highest =
+            self.deltas.iter().enumerate().rev().find_map(|(at, delta)| Some((at, delta.stored.get()?)));
+        match highest {
+            Some((at, base)) => {
+                Self { size: self.size, base: base.clone(), deltas: self.deltas[at + 1..].to_vec() }
+            }
+            None => self.clone(),
+        }
+    }
+
+    /// Lists the reads that supply a range of whole blocks; what they leave out is zeros. False is a miss.
+    pub(crate) fn plan(&self, range: Range<u64>, steps: &mut Vec<ReadStep>) -> bool {
+        let below = self.plan_deltas(range, steps);
+        let mut push = |offset, read| steps.push(ReadStep::Cached { offset, read });
+        below.into_iter().all(|range| self.base.plan_cached(range, &mut push))
+    }
+
+    /// Reads whole blocks, fetching what the cache lacks.
+    pub(crate) async fn read(&self, start: u64, blocks: &mut [u8]) -> Result<()> {
+        blocks.fill(0);
+        let mut steps = Vec::new();
+        let below = self.plan_deltas(start..start + blocks.len() as u64, &mut steps);
+        for step in &steps {
+            if let ReadStep::Delta { delta, offset, .. } = step {
+                delta.layer.read(*offset, &mut blocks[step.target(start)])?;
+            }
+        }
+        let (mut rest, mut position, mut reads) = (blocks, start, Vec::new());
+        for range in below {
+            let (before, after) = rest.split_at_mut((range.end - position) as usize);
+            reads.push(self.base.read(range.start, &mut before[(range.start - position) as usize..]));
+            (rest, position) = (after, range.end);
+        }
+        futures::future::try_join_all(reads).await?;
+        Ok(())
+    }
+
+    /// Asks the deltas from the top down, and returns the ascending ranges that none of them has touched.
+    fn plan_deltas(&self, range: Range<u64>, steps: &mut Vec<ReadStep>) -> Vec<Range<u64>> {
+        let mut open = vec![range];
+        for delta in self.deltas.iter().rev() {
+            for run in std::mem::take(&mut open).into_iter().flat_map(|range| delta.layer.runs(range)) {
+                match run.value {
+                    BlockState::Untouched => open.push(run.start..run.end()),
+                    BlockState::Data => steps.push(ReadStep::Delta {
+                        delta: delta.clone(),
+                        offset: run.start,
+                        length: run.length as usize,
+                    }),
+                    BlockState::Zero => {}
+                }
+            }
+        }
+        open
+    }
+}

@@ -1,0 +1,95 @@
+//! A stored delta costs only what changed.
+
+use std::num::NonZeroUsize;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use aenv_snapshotter::{Content, DiskBlocks, Error, copy_private_pages};
+use futures::FutureExt;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+
+use super::*;
+
+const SIZE: usize = 256 * BLOCK;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn unchanged_and_zero_blocks_store_no_data() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::open(folder.path()).await;
+    let (volume, mut data) = (node.zeros(SIZE).await, noise(1, SIZE));
+    let store = async |data: &[u8]| {
+        volume.write(0, data).await.unwrap();
+        node.seal(&volume).await.store(&node.registry, &Content::Disk).await.unwrap()
+    };
+    assert_eq!(store(&vec![0; SIZE]).await.0.layers().len(), 0);
+    assert_eq!(store(&data).await.1.bytes_written, SIZE as u64);
+    assert_eq!(store(&data).await.0.layers().len(), 1);
+
+    data[5 * BLOCK] ^= 1;
+    data[9 * BLOCK..99 * BLOCK].fill(0);
+    let (stack, stats) = store(&data).await;
+    assert_eq!((stack.layers()[1].data_size(), stats.new_chunks), (BLOCK as u64, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pages_that_equal_disk_blocks_are_stored_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::open(folder.path()).await;
+    let (disk, memory, file) = (node.zeros(SIZE).await, node.zeros(SIZE).await, noise(2, SIZE));
+    disk.begin_write(0, SIZE as u64).unwrap().write(0, &file).unwrap();
+    // A page cache holds a file's pages in no particular order.
+    let mut pages = file.chunks(BLOCK).rev().collect::<Vec<_>>().concat();
+    pages[7] ^= 1;
+    memory.write(0, &pages).await.unwrap();
+
+    let (stack, _) = node.seal(&disk).await.store(&node.registry, &Content::Disk).await.unwrap();
+    let mut blocks = DiskBlocks::default();
+    blocks.add(stack, &disk.take_recent(), SIZE as u64);
+    let content = Content::Memory(Arc::new(blocks));
+    let (stack, stats) = node.seal(&memory).await.store(&node.registry, &content).await.unwrap();
+
+    assert_eq!(stats.bytes_deduplicated, (SIZE - BLOCK) as u64);
+    std::fs::remove_dir_all(folder.path().join("cache")).unwrap();
+    let stack = Node::open(folder.path()).await.registry.open_stack(&stack.layer_ids()).await.unwrap();
+    assert!(contents(&Volume::new(&Layers::new(SIZE as u64, stack), None)).await == pages);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_seal_waits_for_a_write_that_has_begun() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::open(folder.path()).await;
+    let volume = node.zeros(BLOCK).await;
+    let begun = volume.begin_write(0, BLOCK as u64).unwrap();
+    let mut sealing = Box::pin(volume.seal(node.scratch.create(BLOCK as u64).unwrap()));
+    assert!((&mut sealing).now_or_never().is_none());
+    begun.write(0, &[1; BLOCK]).unwrap();
+    drop(begun);
+    volume.write(0, &[2; BLOCK]).await.unwrap();
+    assert_eq!(contents(&Volume::new(&sealing.await, None)).await, [1; BLOCK]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_the_pages_that_a_process_wrote_are_copied() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::open(folder.path()).await;
+    let path = folder.path().join("memory");
+    std::fs::write(&path, vec![9; SIZE]).unwrap();
+    let file = std::fs::File::open(&path).unwrap();
+    let (length, access) = (NonZeroUsize::new(SIZE).unwrap(), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+    // SAFETY: a new private mapping of a file that only this test knows, which is never unmapped.
+    let mapped = unsafe {
+        let address = mmap(None, length, access, MapFlags::MAP_PRIVATE, &file, 0).unwrap();
+        std::slice::from_raw_parts_mut(address.as_ptr().cast::<u8>(), SIZE)
+    };
+    assert!(mapped.iter().all(|&byte| byte == 9), "reading alone makes no page dirty");
+    let mut expected = vec![0; SIZE];
+    for page in [0, 1, 200] {
+        mapped[page * BLOCK + 1] = 1;
+        expected[page * BLOCK..][..BLOCK].copy_from_slice(&mapped[page * BLOCK..][..BLOCK]);
+    }
+
+    let (sink, pid, inode) = (node.zeros(SIZE).await, std::process::id(), file.metadata().unwrap().ino());
+    assert_eq!(copy_private_pages(pid, inode, &sink).unwrap(), 3 * BLOCK as u64);
+    assert!(contents(&sink).await == expected);
+    assert!(matches!(copy_private_pages(pid, u64::MAX, &sink), Err(Error::NotMapped { mapped: 0, .. })));
+}
