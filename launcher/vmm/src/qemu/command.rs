@@ -74,7 +74,8 @@ impl Launcher {
         option("-qmp", &format!("unix:{SOCKET},server=on,wait=off"));
         option("-global", "virtio-mmio.force-legacy=off");
 
-        for (index, name) in DRIVES.into_iter().enumerate() {
+        // Devices take the free transports in the order in which the kernel will find them.
+        for name in DRIVES {
             let file = match start {
                 Start::Restore { root_drive } if name == ROOT_DRIVE => {
                     let is_device = fs::metadata(root_drive)?.file_type().is_block_device();
@@ -88,14 +89,11 @@ impl Launcher {
                 "-blockdev",
                 &format!("{file},node-name={name},locking=off,discard=unmap,cache.no-flush=on"),
             );
-            option(
-                "-device",
-                &format!("virtio-blk-device,drive={name},werror=report,bus=virtio-mmio-bus.{index}"),
-            );
+            option("-device", &format!("virtio-blk-device,drive={name},werror=report"));
         }
         option("-netdev", &format!("tap,id=eth0,ifname={TAP},script=no,downscript=no"));
-        let (mac, bus) = (machine::guest_mac(), DRIVES.len());
-        option("-device", &format!("virtio-net-device,netdev=eth0,mac={mac},bus=virtio-mmio-bus.{bus}"));
+        let mac = machine::guest_mac();
+        option("-device", &format!("virtio-net-device,netdev=eth0,mac={mac}"));
 
         // `elevateprivileges=deny` would also forbid giving them up.
         option("-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny");
