@@ -13,7 +13,9 @@ const MAX_FILE_SIZE: u64 = u32::MAX as u64 * BLOCK;
 const PIECE_SIZE: usize = 1 << 20;
 
 /// A file of this size or more shares no chunk with its neighbours, so that it is found again in any other
-/// image. Smaller ones are left together, because alone they compress badly.
+/// image. Smaller ones are left together, because alone they compress badly. For Debian with Python, stored
+/// alone and after a minimal Debian, this gave 119 and 59 MB; cutting at every file, 121 and 57; at none, 118
+/// and 64.
 const OWN_CHUNK_SIZE: u64 = 16 << 10;
 
 /// The part of a file that has been read but has no blocks yet.

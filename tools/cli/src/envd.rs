@@ -47,6 +47,17 @@ pub struct End {
     pub error: Option<String>,
 }
 
+impl End {
+    /// The signal that ended the process. The protocol has it only as text for people.
+    pub fn signal(&self) -> Option<i32> {
+        match self.status.strip_prefix("signal: ")? {
+            "killed" => Some(nix::libc::SIGKILL),
+            "terminated" => Some(nix::libc::SIGTERM),
+            other => other.split(' ').next()?.parse().ok().filter(|number| (1..128).contains(number)),
+        }
+    }
+}
+
 struct Envd<'a> {
     api: &'a Api,
     sandbox: &'a Sandbox,

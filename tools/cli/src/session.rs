@@ -126,13 +126,15 @@ async fn keep_alive(api: &Api, id: &str, timeout_seconds: u32) -> Infallible {
     }
 }
 
+/// As a shell would report it.
 fn exit_code(outcome: Outcome) -> ExitCode {
-    match outcome {
-        Outcome::Stopped(signal) => ExitCode::from(128 + signal.as_raw_value() as u8),
-        Outcome::Ended(end) => ExitCode::from(u8::try_from(end.exit_code).unwrap_or_else(|_| {
-            // The protocol has no field for the signal's number.
-            eprintln!("aenv: the command ended with {}", end.error.unwrap_or(end.status));
-            u8::MAX
-        })),
-    }
+    let signal = match outcome {
+        Outcome::Stopped(signal) => Some(signal.as_raw_value()),
+        Outcome::Ended(End { exit_code: code @ 0..=255, .. }) => return ExitCode::from(code as u8),
+        Outcome::Ended(end) => {
+            eprintln!("aenv: the command did not exit: {}", end.error.as_ref().unwrap_or(&end.status));
+            end.signal()
+        }
+    };
+    ExitCode::from(signal.map_or(u8::MAX, |signal| 128 + signal as u8))
 }
