@@ -1,0 +1,57 @@
+//! `aenv-keeper`: holds blockd's FUSE connection open, so that it outlives any one blockd.
+//!
+//! It also makes the few calls that wait on blockd's own devices. If blockd made them and were killed
+//! meanwhile, its thread would wait forever for an answer, and its open files would keep a successor out.
+//!
+//! It gets `/dev/fuse` as standard input and a listening socket as standard output. A request is one
+//! connection, holding a version, a word and perhaps a path; the reply is `ok` or an error's text.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::ExitCode;
+
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+const ABOUT: &str = "aenv-keeper holds aenv-blockd's FUSE connection open. aenv-blockd starts it.";
+
+fn main() -> ExitCode {
+    if std::env::args_os().len() > 1 {
+        println!("{ABOUT}");
+        return ExitCode::SUCCESS;
+    }
+    let listener = io::stdout().as_fd().try_clone_to_owned().map(UnixListener::from);
+    let Some(listener) = listener.ok().filter(|listener| listener.local_addr().is_ok()) else {
+        eprintln!("{ABOUT} It is not run by hand.");
+        return ExitCode::FAILURE;
+    };
+    for stream in listener.incoming().flatten() {
+        // If no thread can be had the client sees its connection close, and the descriptor is still kept.
+        let _ = std::thread::Builder::new().spawn(move || answer(stream));
+    }
+    ExitCode::FAILURE
+}
+
+fn answer(mut stream: UnixStream) -> io::Result<()> {
+    let mut request = Vec::new();
+    stream.read_to_end(&mut request)?;
+    let outcome = match request.splitn(3, |&byte| byte == b' ').collect::<Vec<_>>()[..] {
+        [b"1", b"descriptor"] => {
+            let rights = [ControlMessage::ScmRights(&[io::stdin().as_raw_fd()])];
+            sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(b"ok")], &rights, MsgFlags::empty(), None)?;
+            return Ok(());
+        }
+        [b"1", b"flush", path] => File::open(OsStr::from_bytes(path)).and_then(|device| device.sync_all()),
+        // Looking for a file that is gone makes the kernel drop it, and its cached pages with it.
+        [b"1", b"forget", path] => fs::exists(OsStr::from_bytes(path)).map(drop),
+        [b"1", b"exit"] => {
+            let _ = stream.write_all(b"ok");
+            std::process::exit(0)
+        }
+        _ => Err(io::Error::other("the keeper does not know this request")),
+    };
+    stream.write_all(outcome.map_or_else(|error| error.to_string(), |()| "ok".into()).as_bytes())
+}

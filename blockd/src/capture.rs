@@ -1,0 +1,137 @@
+//! Capturing: everything that must happen while a guest is frozen, and nothing more.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_blockd_client::{Capture, MachineState, Refusal};
+use aenv_registry_cache::format::Format;
+use aenv_registry_cache::{RunConfig, SnapshotId};
+use aenv_snapshotter::{Layers, LayersRecord, copy_private_pages};
+use futures::future::{join_all, try_join_all};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::daemon::Daemon;
+use crate::error::{Error, Result, blocking};
+
+pub const CAPTURE: Format = Format { name: "capture", magic: *b"AENVCAPT", version: 1 };
+
+/// Written once. An empty file beside it, the marker, says that it and its deltas have been synced.
+#[derive(Serialize, Deserialize)]
+pub struct CaptureRecord {
+    pub boot_id: String,
+    pub label: Label,
+    pub disks: Vec<LayersRecord>,
+    pub memory: Option<(LayersRecord, MachineState)>,
+}
+
+/// What the stored snapshot will say besides its layers.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Label {
+    pub id: SnapshotId,
+    pub parent: Option<SnapshotId>,
+    pub config: RunConfig,
+}
+
+/// A snapshot that is on this node and not yet in the store.
+pub struct Captured {
+    pub label: Label,
+    pub disks: Vec<Layers>,
+    pub memory: Option<(Layers, MachineState)>,
+    /// For each disk, where copies of pages of the memory are likely to be. Lost in a restart.
+    pub recent: Vec<Vec<Range<u64>>>,
+    pub hurry: Notify,
+    pub released: CancellationToken,
+    /// How the latest attempt to upload it ended.
+    pub outcome: watch::Sender<Option<Result<(), Refusal>>>,
+}
+
+impl Captured {
+    pub fn new(label: Label, disks: Vec<Layers>, memory: Option<(Layers, MachineState)>) -> Self {
+        let (hurry, released, outcome) = Default::default();
+        Self { label, disks, memory, recent: Vec::new(), hurry, released, outcome }
+    }
+
+    pub fn all_layers(&self) -> impl Iterator<Item = &Layers> {
+        self.disks.iter().chain(self.memory.as_ref().map(|(layers, _)| layers))
+    }
+}
+
+impl Daemon {
+    pub fn captured(&self, id: SnapshotId) -> Option<Arc<Captured>> {
+        self.captures.lock().get(&id).cloned()
+    }
+
+    pub fn capture_path(&self, id: SnapshotId) -> PathBuf {
+        self.folder.captures().join(id.to_string())
+    }
+
+    pub fn marker_path(&self, id: SnapshotId) -> PathBuf {
+        self.capture_path(id).with_extension("synced")
+    }
+
+    pub async fn capture(self: &Arc<Self>, request: Capture) -> Result<()> {
+        let Capture { owner, id, parent, config, memory } = request;
+        let _turn = self.lock_owner(&owner).await;
+        if self.captured(id).is_some() {
+            return Ok(());
+        }
+        let attachment = self.attachment(&owner).ok_or(Error::UnknownOwner(owner))?;
+        let mut devices: Vec<_> = attachment.disks.iter().map(|disk| disk.device.clone()).collect();
+        if !devices.iter().all(|device| device.volume.is_writable()) {
+            return Err(aenv_snapshotter::Error::ReadOnly.into());
+        }
+
+        // A VMM's writes may still be in the host's cache of a block device, and it may ignore a failed flush.
+        let on_ublk = attachment.disks.iter().filter_map(|disk| disk.ublk.as_ref());
+        try_join_all(on_ublk.map(|ublk| self.fuse.keeper().flush(ublk.path()))).await?;
+        if let Some(request) = &memory {
+            let served = attachment
+                .memory
+                .as_ref()
+                .ok_or_else(|| Error::BadRequest("no memory is attached".into()))?;
+            if let Some(pid) = request.from_process {
+                let (inode, sink) = (served.file.device.number, served.sink.clone());
+                blocking(move || Ok(copy_private_pages(pid, inode, &sink.volume)?)).await?;
+            }
+            devices.push(served.sink.clone());
+        }
+        if let Some(cause) = attachment.fault() {
+            return Err(Error::Faulted(cause.into()));
+        }
+
+        let mut sealed = join_all(attachment.seal(self, &devices)?).await;
+        let memory = memory.and_then(|request| Some((sealed.pop()?, request.machine)));
+        let recent = attachment.disks.iter().map(|disk| disk.device.volume.take_recent()).collect();
+        let captured = Captured { recent, ..Captured::new(Label { id, parent, config }, sealed, memory) };
+        let record = CaptureRecord {
+            boot_id: self.boot_id.clone(),
+            label: captured.label.clone(),
+            disks: captured.disks.iter().map(Layers::record).collect(),
+            memory: captured.memory.as_ref().map(|(layers, machine)| (layers.record(), machine.clone())),
+        };
+        CAPTURE.write_file(&self.capture_path(id), &record).map_err(Error::file(self.capture_path(id)))?;
+        self.start_upload(captured);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_records_bytes_are_pinned() {
+        let body = concat!(
+            r#"{"boot_id":"b","label":{"id":"01010101010101010101010101010101","parent":null,"#,
+            r#""config":{"env":{},"user":null,"workdir":null}},"disks":[],"#,
+            r#""memory":[{"size":4096,"stored":[],"deltas":[7]},{"state":"00ff","description":"d"}]}"#
+        );
+        let record: CaptureRecord = serde_json::from_str(body).unwrap();
+        assert_eq!(record.memory.as_ref().unwrap().1.state, [0, 255]);
+        let bytes = CAPTURE.seal_json(&record);
+        assert_eq!(bytes[..bytes.len() - 16], [b"AENVCAPT\x01\0\0\0", body.as_bytes()].concat());
+    }
+}

@@ -1,0 +1,133 @@
+//! The daemon's state, and the requests that only look at it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use aenv_blockd_client::protocol::AttachmentStatus;
+use aenv_blockd_client::{Fault, OnFault, Status};
+use aenv_registry_cache::{Cache, Registry, Snapshot, SnapshotId, describe};
+use aenv_settings::{FrontEndChoice, Settings};
+use aenv_snapshotter::Scratch;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedMutexGuard, Semaphore, watch};
+
+use crate::attachment::{Attachment, MemoryFile};
+use crate::capture::Captured;
+use crate::device::FaultPolicy;
+use crate::error::{Error, Result};
+use crate::folder::Folder;
+use crate::fuse::Fuse;
+use crate::ublk::{self, Ublk};
+
+/// How new disks are served. Those that exist keep their front end.
+pub struct FrontEnd {
+    pub ublk: bool,
+    pub reason: String,
+}
+
+impl FrontEnd {
+    pub fn choose(choice: FrontEndChoice) -> Result<Self> {
+        let (ublk, reason) = match choice {
+            FrontEndChoice::Fuse => (false, "the settings ask for it".into()),
+            FrontEndChoice::Ublk => (true, ublk::probe().map_err(Error::NoUblk)?),
+            FrontEndChoice::Auto => ublk::probe().map_or_else(|why| (false, why), |why| (true, why)),
+        };
+        Ok(Self { ublk, reason })
+    }
+
+    pub fn name(&self) -> &'static str {
+        if self.ublk { "ublk" } else { "fuse" }
+    }
+}
+
+pub struct Daemon {
+    pub settings: Settings,
+    pub folder: Folder,
+    /// Records from another boot may have lost writes that were not synced.
+    pub boot_id: String,
+    pub registry: Registry,
+    pub scratch: Scratch,
+    pub front_end: FrontEnd,
+    pub fuse: Arc<Fuse>,
+    pub ublk: Ublk,
+
+    pub attachments: Mutex<HashMap<String, Arc<Attachment>>>,
+    pub captures: Mutex<HashMap<SnapshotId, Arc<Captured>>>,
+    pub memory_files: Mutex<HashMap<SnapshotId, Weak<MemoryFile>>>,
+    /// Blanks' memory files stay while unused, so that the next start finds their pages in the host's cache.
+    pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
+    /// Records from the store, which never change.
+    pub snapshots: Mutex<LruCache<SnapshotId, Snapshot>>,
+    pub uploads: Semaphore,
+    pub faults: watch::Sender<()>,
+    pub owner_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl Daemon {
+    /// Makes one owner's requests take turns, without holding up any other's.
+    pub async fn lock_owner(&self, owner: &str) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.owner_locks.lock();
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(owner).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(owner.into(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+
+    pub fn attachment(&self, owner: &str) -> Option<Arc<Attachment>> {
+        self.attachments.lock().get(owner).cloned()
+    }
+
+    pub fn all_attachments(&self) -> Vec<Arc<Attachment>> {
+        self.attachments.lock().values().cloned().collect()
+    }
+
+    pub fn fault_policy(&self, on_fault: OnFault) -> FaultPolicy {
+        FaultPolicy { on_fault, stall_limit: self.settings.stall_limit, faults: self.faults.clone() }
+    }
+
+    /// Frees the deltas that no record names any more.
+    pub fn collect_deltas(self: &Arc<Self>) {
+        let daemon = self.clone();
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = daemon.scratch.collect() {
+                tracing::warn!(error = describe(&error), "a delta stays on disk until the next start");
+            }
+        });
+    }
+
+    pub async fn await_faults(&self, known: &[String]) -> Vec<Fault> {
+        let mut changes = self.faults.subscribe();
+        loop {
+            let fault_of =
+                |it: Arc<Attachment>| Some(Fault { cause: it.fault()?.into(), owner: it.owner.clone() });
+            let faults: Vec<_> = self.all_attachments().into_iter().filter_map(fault_of).collect();
+            if faults.iter().any(|fault| !known.contains(&fault.owner)) || changes.changed().await.is_err() {
+                return faults;
+            }
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let describe = |attachment: Arc<Attachment>| AttachmentStatus {
+            owner: attachment.owner.clone(),
+            on_fault: attachment.on_fault,
+            disks: attachment.disk_paths(&self.fuse),
+        };
+        let pending_snapshots = self.captures.lock().keys().copied().collect();
+        Status {
+            pid: std::process::id(),
+            front_end: self.front_end.name().into(),
+            front_end_reason: self.front_end.reason.clone(),
+            store_url: self.settings.store.clone(),
+            store: self.registry.store().stats(),
+            cache: self.registry.cache().map(Cache::stats).unwrap_or_default(),
+            not_durable_bytes: self.scratch.unstored_bytes(),
+            pending_snapshots,
+            attachments: self.all_attachments().into_iter().map(describe).collect(),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What can go wrong in the daemon, and how a client is told.
+
+use std::io;
+use std::path::PathBuf;
+
+use aenv_blockd_client::{Refusal, RefusalKind};
+use aenv_registry_cache::{SnapshotId, describe};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] aenv_registry_cache::Error),
+    #[error(transparent)]
+    Volume(#[from] aenv_snapshotter::Error),
+    #[error("cannot use {path}")]
+    File { path: PathBuf, source: io::Error },
+    #[error("cannot {action}")]
+    System { action: &'static str, source: io::Error },
+    #[error("another aenv-blockd still holds {0}")]
+    Locked(PathBuf),
+    #[error("ublk was asked for, but {0}")]
+    NoUblk(String),
+    #[error("{0:?} has no devices")]
+    UnknownOwner(String),
+    #[error("the snapshot {0} has no {1}")]
+    Lacks(SnapshotId, &'static str),
+    #[error("the devices have had a storage fault: {0}")]
+    Faulted(String),
+    #[error("{0}")]
+    BadRequest(String),
+}
+
+impl Error {
+    pub fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |source| Self::File { path: path.into(), source }
+    }
+
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self::System { action, source: source.into() }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        use aenv_registry_cache::Error::{Unavailable, UnknownSnapshot};
+        let kind = match &error {
+            Error::UnknownOwner(_) | Error::Store(UnknownSnapshot(_)) => RefusalKind::NotFound,
+            Error::Store(Unavailable { .. })
+            | Error::Volume(aenv_snapshotter::Error::Store(Unavailable { .. })) => {
+                RefusalKind::StoreUnavailable
+            }
+            _ => RefusalKind::Failed,
+        };
+        Self { kind, message: describe(&error) }
+    }
+}
+
+/// Runs work that blocks on a thread meant for it.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(aenv_registry_cache::Error::from)?
+}

@@ -1,0 +1,142 @@
+//! The FUSE front end: one flat folder with a file for each device.
+//!
+//! It serves guest memory always, and disks where there is no ublk. It keeps no state that the kernel knows
+//! of: a file's inode number is its device's number, and there are no handles. That is what lets a new
+//! blockd carry on with a connection that an old one opened.
+
+mod keeper;
+mod session;
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use fuse_backend_rs::abi::fuse_abi::{NotifyOpcode, OutHeader};
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use vm_memory::ByteValued;
+
+use crate::device::{Device, Role};
+use crate::error::{Error, Result};
+use crate::folder::Folder;
+pub use keeper::Keeper;
+
+/// Threads only serve what is local, so a few keep up with any number of devices.
+const THREADS: std::ops::RangeInclusive<usize> = 2..=16;
+
+pub struct Fuse {
+    mount: PathBuf,
+    connection: Arc<File>,
+    was_kept: bool,
+    keeper: Keeper,
+    files: DashMap<u64, Arc<Device>>,
+}
+
+impl Fuse {
+    /// Takes over the keeper's connection, or mounts a new one. Requests wait until [`Self::serve`].
+    pub fn connect(folder: &Folder) -> Result<Arc<Self>> {
+        let (keeper, mount) = (Keeper::new(folder.path()), folder.mount());
+        let kept = keeper.connection()?.filter(|_| is_mounted(&mount));
+        let was_kept = kept.is_some();
+        let connection = Arc::new(match kept {
+            Some(connection) => connection,
+            None => shut_down(folder).and_then(|()| mount_new(&mount))?,
+        });
+        keeper.supervise(connection.clone())?;
+        Ok(Arc::new(Self { mount, connection, was_kept, keeper, files: DashMap::new() }))
+    }
+
+    /// Whether files that were open before this daemon started still work.
+    pub fn was_kept(&self) -> bool {
+        self.was_kept
+    }
+
+    pub fn keeper(&self) -> &Keeper {
+        &self.keeper
+    }
+
+    pub fn serve(self: &Arc<Self>) -> Result<()> {
+        if self.was_kept {
+            let resend = OutHeader {
+                len: size_of::<OutHeader>() as u32,
+                error: NotifyOpcode::Resend as i32,
+                unique: 0,
+            };
+            if let Err(error) = (&*self.connection).write(resend.as_slice()) {
+                tracing::warn!(%error, "FUSE requests that were in flight cannot be sent again before Linux 6.9");
+            }
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        for _ in 0..cores.clamp(*THREADS.start(), *THREADS.end()) {
+            let (fuse, runtime) = (self.clone(), tokio::runtime::Handle::current());
+            let thread = std::thread::Builder::new().name("fuse".into());
+            thread
+                .spawn(move || session::run(&fuse, &runtime))
+                .map_err(Error::system("start a FUSE thread"))?;
+        }
+        Ok(())
+    }
+
+    pub fn publish(&self, device: &Arc<Device>) {
+        self.files.insert(device.number, device.clone());
+    }
+
+    pub fn withdraw(&self, device: &Arc<Device>) {
+        device.close();
+        if self.files.remove_if(&device.number, |_, served| Arc::ptr_eq(served, device)).is_some() {
+            self.keeper.forget(self.path(device));
+        }
+    }
+
+    pub fn path(&self, device: &Device) -> PathBuf {
+        self.mount.join(file_name(device))
+    }
+}
+
+/// Unmounts the folder and ends the keeper, which fails whatever still uses a file.
+pub fn shut_down(folder: &Folder) -> Result<()> {
+    Keeper::new(folder.path()).end()?;
+    loop {
+        match umount2(&folder.mount(), MntFlags::MNT_DETACH | MntFlags::MNT_FORCE) {
+            Ok(()) => {}
+            Err(Errno::EINVAL | Errno::ENOENT) => return Ok(()),
+            Err(errno) => return Err(Error::system("unmount the FUSE folder")(errno)),
+        }
+    }
+}
+
+fn file_name(device: &Device) -> String {
+    let role = match device.role {
+        Role::Disk => "disk",
+        Role::Memory => "memory",
+        Role::Sink => "sink",
+    };
+    format!("{:016x}.{role}", device.number)
+}
+
+/// Asks the mount table, because asking the folder would wait for this very daemon.
+fn is_mounted(mount: &Path) -> bool {
+    let escape = |path: String, (from, to): (&str, &str)| path.replace(from, to);
+    let escapes = [("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012")];
+    let wanted = escapes.into_iter().fold(mount.to_string_lossy().into_owned(), escape);
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    String::from_utf8_lossy(&table).lines().any(|line| line.split(' ').nth(1) == Some(&wanted))
+}
+
+fn mount_new(folder: &Path) -> Result<File> {
+    match fs::create_dir(folder) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(Error::file(folder)(error)),
+        _ => {}
+    }
+    let connection = File::options().read(true).write(true).open("/dev/fuse");
+    let connection = connection.map_err(Error::system("open /dev/fuse (try `modprobe fuse`)"))?;
+    // VMMs run as other users. They are kept out by the folder above, and are handed only their own files.
+    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", connection.as_raw_fd());
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOATIME;
+    mount(Some("aenv"), folder, Some("fuse.aenv"), flags, Some(&*options))
+        .map_err(Error::system("mount FUSE"))?;
+    Ok(connection)
+}

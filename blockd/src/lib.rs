@@ -1,1 +1,0 @@
-//! The daemon that owns the cache and the writable layers and serves devices.

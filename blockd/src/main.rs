@@ -1,0 +1,101 @@
+//! `aenv-blockd`: owns the cache and the writable layers, and serves devices.
+//!
+//! A client *attaches* a snapshot and gets devices: disks on ublk or FUSE, and guest memory as a FUSE file.
+//! It *captures* them into a new snapshot, which blockd uploads in the background. blockd knows nothing of
+//! sandboxes or VMMs.
+//!
+//! It has no orderly shutdown, since it must survive `kill -9` anyway. Each attachment and capture has a
+//! record on disk before it has any effect, the kernel keeps ublk devices, and `aenv-keeper` keeps the FUSE
+//! connection. The next blockd takes all of them over, and requests that were in flight are sent again.
+
+mod attachment;
+mod capture;
+mod daemon;
+mod device;
+mod error;
+mod folder;
+mod fuse;
+mod recovery;
+mod serve;
+mod ublk;
+mod upload;
+
+use std::process::ExitCode;
+
+use aenv_blockd_client::Client;
+use aenv_settings::{Settings, SettingsArgs};
+use anyhow::{Context, bail};
+use clap::{Parser, Subcommand};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::daemon::FrontEnd;
+use crate::folder::Folder;
+
+/// Serves aenv's disks and guest memory, in the foreground. aenv-server starts it when none runs.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say which front end would serve disks here, and why
+    Probe,
+    /// End the daemon and remove every device and mount of this home. Captures and the cache stay
+    Reset,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    aenv_settings::init_logging("info,object_store=warn,aws_config=warn");
+    aenv_settings::share_files_with_group();
+    match run(Cli::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("aenv-blockd: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(cli: Cli) -> anyhow::Result<()> {
+    let settings = cli.settings.resolve()?;
+    if !nix::unistd::geteuid().is_root() {
+        bail!("serving devices needs root; run it with sudo");
+    }
+    match cli.command {
+        Some(Command::Probe) => {
+            let front_end = FrontEnd::choose(settings.front_end)?;
+            println!("{}: {}", front_end.name(), front_end.reason);
+            Ok(())
+        }
+        Some(Command::Reset) => reset(&settings).await,
+        None => {
+            if Client::without_starting(&settings).status().await.is_ok() {
+                bail!("another one already serves {}", settings.home.root().display());
+            }
+            // Each delta, device and cache segment is an open file.
+            let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+            setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+            let folder = Folder::lock(&settings.home).await?;
+            let daemon = recovery::start(settings, folder).await?;
+            serve::run(daemon).await.context("cannot serve the socket")
+        }
+    }
+}
+
+async fn reset(settings: &Settings) -> anyhow::Result<()> {
+    if !settings.home.blockd().exists() {
+        return Ok(());
+    }
+    // If one runs and ignores this, taking the lock fails and says so.
+    let _ = Client::without_starting(settings).exit().await;
+    let folder = Folder::lock(&settings.home).await?;
+    ublk::remove_others(folder.ublk_tag(), Vec::new()).await?;
+    fuse::shut_down(&folder)?;
+    Ok(folder.clear_attachments()?)
+}

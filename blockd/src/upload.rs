@@ -1,0 +1,160 @@
+//! A capture's life after the guest runs again: synced, then stored, then forgotten by this node.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_blockd_client::Refusal;
+use aenv_registry_cache::{Disk, Memory, Snapshot, SnapshotId, describe};
+use aenv_snapshotter::{Content, DiskBlocks};
+
+use crate::capture::{Captured, Label};
+use crate::daemon::Daemon;
+use crate::error::{Error, Result, blocking};
+use crate::folder;
+
+/// Time for the resume or the forks that often follow a capture to have the CPU, or to release it.
+const UPLOAD_DELAY: Duration = Duration::from_secs(2);
+/// With this many local deltas a capture is stored at once and even if released, since each slows reads.
+const DEEP_CHAIN: usize = 8;
+const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
+
+impl Daemon {
+    pub fn start_upload(self: &Arc<Self>, captured: Captured) {
+        let captured = Arc::new(captured);
+        self.captures.lock().insert(captured.label.id, captured.clone());
+        let daemon = self.clone();
+        tokio::spawn(async move {
+            daemon.see_through(&captured).await;
+            drop(captured);
+            daemon.collect_deltas();
+        });
+    }
+
+    pub async fn await_durable(&self, id: SnapshotId) -> Result<(), Refusal> {
+        if let Some(captured) = self.captured(id) {
+            let mut outcome = captured.outcome.subscribe();
+            captured.hurry.notify_one();
+            let was_durable = matches!(*outcome.borrow_and_update(), Some(Ok(())));
+            drop(captured);
+            if was_durable || outcome.changed().await.is_ok() {
+                return outcome.borrow().clone().unwrap_or(Ok(()));
+            }
+        }
+        Ok(self.registry.catalogue().snapshot(id).await.map(drop).map_err(Error::from)?)
+    }
+
+    pub fn release(self: &Arc<Self>, id: SnapshotId) -> Result<()> {
+        match self.captured(id) {
+            Some(captured) => {
+                self.forget(id)?;
+                captured.released.cancel();
+            }
+            None => self.unpublish(id),
+        }
+        Ok(())
+    }
+
+    async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
+        let id = captured.label.id;
+        let (daemon, to_sync) = (self.clone(), captured.clone());
+        if let Err(error) = blocking(move || daemon.sync(&to_sync)).await {
+            tracing::warn!(%id, error = describe(&error), "a capture would not survive a power cut");
+        }
+
+        let deep = captured.all_layers().any(|layers| layers.rebased().deltas().len() >= DEEP_CHAIN);
+        let mut delay = if deep { Duration::ZERO } else { UPLOAD_DELAY };
+        loop {
+            let wait = tokio::time::timeout(delay, captured.hurry.notified());
+            if !delay.is_zero() && captured.released.run_until_cancelled(wait).await.is_none() {
+                break;
+            }
+            let outcome = self.upload(captured).await.map_err(Refusal::from);
+            captured.outcome.send_replace(Some(outcome.clone()));
+            let Err(error) = outcome else { break };
+            tracing::warn!(%id, %error, "a snapshot is not durable yet");
+            delay = (delay * 2).clamp(RETRY_DELAYS.start, RETRY_DELAYS.end);
+        }
+        if captured.released.is_cancelled() {
+            self.unpublish(id);
+        }
+        if let Err(error) = self.forget(id) {
+            tracing::warn!(%id, error = describe(&error), "a capture's record stays until the next start");
+        }
+    }
+
+    fn sync(&self, captured: &Captured) -> Result<()> {
+        let (record, marker) = (self.capture_path(captured.label.id), self.marker_path(captured.label.id));
+        self.scratch.sync(captured.all_layers().flat_map(|layers| layers.deltas()))?;
+        if captured.released.is_cancelled() {
+            return Ok(());
+        }
+        folder::sync(&record)?;
+        folder::sync(&self.folder.captures())?;
+        File::create(&marker).map_err(Error::file(marker))?;
+        folder::sync(&self.folder.captures())
+    }
+
+    async fn upload(self: &Arc<Self>, captured: &Arc<Captured>) -> Result<()> {
+        let _permit = self.uploads.acquire().await;
+        let (mut stacks, mut disks, mut disk_bytes) = (Vec::new(), Vec::new(), 0);
+        for layers in &captured.disks {
+            let (stack, stats) = layers.store(&self.registry, &Content::Disk).await?;
+            disk_bytes += stats.bytes_stored;
+            disks.push(Disk { size: layers.size(), layers: stack.layer_ids() });
+            stacks.push(stack);
+        }
+
+        let (mut memory, mut memory_bytes) = (None, 0);
+        if let Some((layers, machine)) = &captured.memory {
+            let (registry, source, state, size) =
+                (self.registry.clone(), captured.clone(), machine.state.clone(), layers.size());
+            let (state, disk_blocks) = blocking(move || {
+                let mut disk_blocks = DiskBlocks::default();
+                stacks
+                    .into_iter()
+                    .zip(&source.recent)
+                    .for_each(|(stack, recent)| disk_blocks.add(stack, recent, size));
+                Ok((registry.write_blob(&state)?, disk_blocks))
+            })
+            .await?;
+            let (stack, stats) =
+                layers.store(&self.registry, &Content::Memory(Arc::new(disk_blocks))).await?;
+            memory_bytes = stats.bytes_stored;
+            memory =
+                Some(Memory { size, layers: stack.layer_ids(), state, machine: machine.description.clone() });
+        }
+
+        let Label { id, parent, config } = captured.label.clone();
+        if !captured.released.is_cancelled() {
+            let snapshot = Snapshot { id, parent, disks, config, memory };
+            self.registry.catalogue().put_snapshot(&snapshot).await?;
+            self.snapshots.lock().put(id, snapshot);
+            tracing::info!(%id, disk_bytes, memory_bytes, "a snapshot is durable");
+        }
+        let daemon = self.clone();
+        blocking(move || {
+            daemon.blank_files.lock().iter().for_each(|(_, file)| file.device.volume.rebase());
+            daemon.all_attachments().iter().try_for_each(|attachment| attachment.rebase(&daemon))
+        })
+        .await
+    }
+
+    fn forget(&self, id: SnapshotId) -> Result<()> {
+        folder::remove(&self.marker_path(id))?;
+        folder::remove(&self.capture_path(id))?;
+        self.captures.lock().remove(&id);
+        Ok(())
+    }
+
+    /// Best effort, so that ending a sandbox never waits for the store. Nothing names a record left behind.
+    fn unpublish(self: &Arc<Self>, id: SnapshotId) {
+        self.snapshots.lock().pop(&id);
+        let catalogue = self.registry.catalogue();
+        tokio::spawn(async move {
+            if let Err(error) = catalogue.delete_snapshot(id).await {
+                tracing::warn!(%id, %error, "a released snapshot's record stays in the store");
+            }
+        });
+    }
+}
