@@ -33,6 +33,7 @@ use crate::{auth, files, process};
 pub struct Agent {
     sandbox: watch::Sender<Arc<Sandbox>>,
     pub(crate) processes: Arc<Processes>,
+    pub(crate) watchers: Arc<files::Watchers>,
 }
 
 impl Agent {
@@ -40,7 +41,11 @@ impl Agent {
     ///
     /// The agent reaps every child of this process, so there can be only one, and nothing else may wait.
     pub fn new(own_dir: &Path) -> io::Result<Self> {
-        Ok(Self { sandbox: watch::Sender::default(), processes: Arc::new(Processes::new(own_dir)?) })
+        Ok(Self {
+            sandbox: watch::Sender::default(),
+            processes: Arc::new(Processes::new(own_dir)?),
+            watchers: Arc::default(),
+        })
     }
 
     /// Takes on a new token and new defaults, and resets every connection.

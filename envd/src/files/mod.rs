@@ -6,7 +6,9 @@ mod download;
 mod entry;
 mod metadata;
 mod service;
+mod tree_watch;
 mod upload;
+mod watchers;
 
 use std::fs;
 use std::io;
@@ -20,6 +22,7 @@ use serde::Deserialize;
 pub use self::download::download;
 pub use self::service::rpc_routes;
 pub use self::upload::upload;
+pub use self::watchers::Watchers;
 use crate::agent::{Agent, Caller};
 use crate::auth::{self, Grant};
 use crate::error::{Error, Result};

@@ -1,4 +1,4 @@
-//! The unary calls of `filesystem.Filesystem`.
+//! The routes of `filesystem.Filesystem`, and its calls that act on one path.
 
 use std::fs;
 use std::io;
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
-use super::{failed, make_folders, make_parents};
+use super::{failed, make_folders, make_parents, watchers};
 use crate::agent::{Agent, Caller, Context};
 use crate::error::{Code, Error, Result};
 use crate::rpc::{Empty, Unary};
@@ -22,6 +22,10 @@ pub fn rpc_routes() -> Router<Agent> {
         .route("/filesystem.Filesystem/Move", unary(rename))
         .route("/filesystem.Filesystem/Remove", unary(remove))
         .route("/filesystem.Filesystem/ListDir", unary(list_dir))
+        .route("/filesystem.Filesystem/WatchDir", post(watchers::watch_dir))
+        .route("/filesystem.Filesystem/CreateWatcher", post(watchers::create))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(watchers::poll))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(watchers::remove))
 }
 
 fn unary<Q, A>(call: fn(&Context, Q) -> Result<A>) -> MethodRouter<Agent>

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::Path;
+use std::task::Poll;
 
 use axum::Json;
 use axum::body::Body;
@@ -128,9 +129,9 @@ fn decode(headers: &HeaderMap, body: Body) -> Result<Chunks> {
 }
 
 fn inflate(chunks: Chunks) -> Chunks {
-    let mut decoder = MultiGzDecoder::new(SyncIoBridge::new(StreamReader::new(chunks)));
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
+        let mut decoder = MultiGzDecoder::new(SyncIoBridge::new(StreamReader::new(chunks)));
         loop {
             let mut chunk = Vec::with_capacity(INFLATE_BYTES as usize);
             match decoder.by_ref().take(INFLATE_BYTES).read_to_end(&mut chunk) {
@@ -143,11 +144,18 @@ fn inflate(chunks: Chunks) -> Chunks {
     futures::stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
 }
 
-/// multer buffers for as long as its input is ready, which for a fast client and a slow disk is without end.
-fn paced(chunks: Chunks) -> impl Stream<Item = io::Result<Bytes>> + Send {
-    chunks.then(|chunk| async {
-        tokio::task::yield_now().await;
-        chunk
+/// Pauses after each chunk. multer reads for as long as its input is ready, which for a fast client and a slow
+/// disk would fill the memory; and it rejects a body whose first boundary and end arrive in one late read.
+fn paced(mut chunks: Chunks) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    let mut is_resting = false;
+    futures::stream::poll_fn(move |context| {
+        if std::mem::take(&mut is_resting) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let next = chunks.poll_next_unpin(context);
+        is_resting = next.is_ready();
+        next
     })
 }
 

@@ -1,0 +1,5 @@
+//! The E2B agent's wire behaviour, outside a VM.
+
+mod client;
+mod commands;
+mod files;
