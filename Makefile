@@ -13,7 +13,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
 # The server takes any key only where no other machine can reach it.
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
-.PHONY: build release envd start-server start-server-release demo test test-lab lint
+.PHONY: build release envd assets start-server start-server-release demo test test-lab lint
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -39,17 +39,20 @@ start-server-release: needs-server release
 demo: needs-demo build $(VENV)/tests.installed
 	$(AS_ROOT) $(VENV)/bin/python examples/demo.py
 
+# Tests boot the guest kernel, and the lab host has no network to fetch it. Setting up a throwaway home
+# leaves the machine's assets behind.
+assets: needs-server build
+	$(AS_ROOT) sh -c 'home=$$(mktemp -d /var/tmp/aenv.XXXXXX) && trap "rm -rf $$home" EXIT && \
+		target/debug/aenv-server setup --home $$home --store file://$$home/store'
+
 # The Rust tests that need root are marked `ignore`; cargo builds them, and only the runner is root.
-test: needs-test build $(VENV)/tests.installed
+test: needs-test assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
 	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST)
 
-# The lab host has no network, so a throwaway home is set up out here first, for the assets that it leaves.
-test-lab: needs-lab build $(VENV)/tests.installed
-	$(AS_ROOT) sh -c 'home=$$(mktemp -d /var/tmp/aenv.XXXXXX) && trap "rm -rf $$home" EXIT && \
-		target/debug/aenv-server setup --home $$home --store file://$$home/store'
+test-lab: needs-lab assets $(VENV)/tests.installed
 	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) tests/lab/run $(PYTEST) -m lab
 
 lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
