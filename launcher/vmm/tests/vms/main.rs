@@ -15,7 +15,7 @@ use aenv_vmm::{AGENT_PORT, Error, FailureKind, GuestError, Init, SlotPool, VmHan
 use http_body_util::BodyExt;
 
 use crate::client::Client;
-use crate::rig::{DISK_BYTES, PATIENCE, Rig, named, succeed};
+use crate::rig::{DISK_BYTES, PATIENCE, Rig, loop_device, named, succeed};
 
 fn is_running(handle: VmHandle) -> bool {
     Path::new(&format!("/proc/{}", handle.pid)).exists()
@@ -99,8 +99,9 @@ async fn failures_name_their_cause_and_vms_outlive_their_pool() {
         other => panic!("{other:?}"),
     }
 
-    let (running, client) = rig.start(&blank, Some(&rig.disk(|_| {})), named("a")).await;
-    client.run("echo kept >/dev/shm/note").await;
+    let (device, _keeps_it) = loop_device(&rig.disk(|_| {}));
+    let (running, client) = rig.start(&blank, Some(&device), named("a")).await;
+    client.run("echo kept >/note; sync").await;
     let pool = SlotPool::open(rig.slots_dir()).await.unwrap();
     let slot = pool.adopt(running.slot.index()).await.unwrap();
     let stranger = VmHandle { start_time: 1, ..running.vm.handle() };
@@ -110,7 +111,7 @@ async fn failures_name_their_cause_and_vms_outlive_their_pool() {
     assert!(!unformatted.vm.wait().await.status.unwrap().success());
     adopted.pause().await.unwrap();
     adopted.resume().await.unwrap();
-    assert_eq!(Client { guest: slot.guest(), ..client }.run("cat /dev/shm/note").await, "kept");
+    assert_eq!(Client { guest: slot.guest(), ..client }.run("cat /note").await, "kept");
     adopted.kill();
     adopted.wait().await;
 

@@ -180,6 +180,16 @@ pub fn named(name: &str) -> Init {
     }
 }
 
+/// Stands in for a ublk device. It is detached once the returned file and the VMM have closed it.
+pub fn loop_device(disk: &Path) -> (PathBuf, File) {
+    let output = Command::new("losetup").args(["--find", "--show"]).arg(disk).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let device = PathBuf::from(String::from_utf8(output.stdout).unwrap().trim());
+    let holder = File::open(&device).unwrap();
+    succeed(Command::new("losetup").arg("--detach").arg(&device));
+    (device, holder)
+}
+
 pub fn succeed(command: &mut Command) {
     assert!(command.status().unwrap().success(), "{command:?} failed");
 }
