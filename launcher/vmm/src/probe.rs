@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 const CACHE_FILE: &str = "kvm-probe.json";
 
 const MIN_INSTRUCTIONS_PER_SECOND: f64 = 40e6;
-const LOOPS: u32 = 500_000;
+const LOOPS: u32 = 300_000;
 const INSTRUCTIONS_PER_LOOP: u32 = 2;
 /// The best round counts, since the first also pays for setting the guest up.
 const ROUNDS: usize = 4;
@@ -42,7 +42,7 @@ struct Cached {
     verdict: Kvm,
 }
 
-/// Blocks, for well under a second on most hosts. What a guest showed is kept in `cache_dir`, if that can be
+/// Blocks, for milliseconds where KVM works and a second or so where it does not. What a guest showed is kept in `cache_dir`, if that can be
 /// written, until the host reboots. A failure to run one is not, since it may be only this user's.
 pub fn probe_kvm(cache_dir: &Path) -> Kvm {
     let kvm = match File::options().read(true).write(true).open("/dev/kvm") {
@@ -110,6 +110,7 @@ const KVMIO: u8 = 0xae;
 nix::ioctl_write_int_bad!(create_vm, nix::request_code_none!(KVMIO, 0x01));
 nix::ioctl_write_int_bad!(create_vcpu, nix::request_code_none!(KVMIO, 0x41));
 nix::ioctl_write_ptr!(set_memory_region, KVMIO, 0x46, MemoryRegion);
+nix::ioctl_write_int_bad!(create_interrupt_controller, nix::request_code_none!(KVMIO, 0x60));
 nix::ioctl_write_int_bad!(run, nix::request_code_none!(KVMIO, 0x80));
 nix::ioctl_read!(get_registers, KVMIO, 0x81, [u64; 18]);
 
@@ -127,6 +128,9 @@ fn measure(kvm: &File) -> io::Result<f64> {
     let region = MemoryRegion { slot: 0, flags: 0, guest_address: PAGE_ADDRESS, bytes: 4096, host_address };
     // SAFETY: `region` outlives the call, and the page outlives the VM, whose program never writes to it.
     unsafe { set_memory_region(vm.as_raw_fd(), &raw const region) }?;
+    // Both VMMs have one. For a CPU without, KVM patches its own code, which an emulated host may not survive.
+    // SAFETY: the call takes no argument.
+    unsafe { create_interrupt_controller(vm.as_raw_fd(), 0) }?;
     // SAFETY: the call takes an integer and returns a new descriptor, which nothing else owns.
     let vcpu = unsafe { File::from_raw_fd(create_vcpu(vm.as_raw_fd(), 0)?) };
 
