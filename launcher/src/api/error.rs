@@ -1,0 +1,94 @@
+//! Errors as E2B's clients need them: `{"code": <the status>, "message": …}`, always.
+
+use aenv_blockd_client::{Refusal, RefusalKind};
+use aenv_registry_cache::describe;
+use aenv_vmm::{FailureKind, GuestError};
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+
+use crate::error::Error;
+
+#[derive(Debug, Serialize)]
+pub struct ApiError {
+    code: u16,
+    message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { code: status.as_u16(), message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        use aenv_blockd_client::Error::Refused;
+        use aenv_registry_cache::Error::{Name, Unavailable, UnknownName};
+        let mut message = describe(&error);
+        let status = match &error {
+            Error::NotFound { .. } => StatusCode::NOT_FOUND,
+            Error::Catalogue(UnknownName(_)) => {
+                message += "; `aenv-image list` shows those that do";
+                StatusCode::NOT_FOUND
+            }
+            // Clients take any 409 on a pause for "already paused", so nothing else may have it.
+            Error::Paused(_) => StatusCode::CONFLICT,
+            Error::Invalid(_) | Error::Incompatible { .. } | Error::Catalogue(Name(_)) => {
+                StatusCode::BAD_REQUEST
+            }
+            Error::Guest(GuestError::Failed(failure)) if failure.kind == FailureKind::RootUnmountable => {
+                StatusCode::BAD_REQUEST
+            }
+            Error::Vmm(aenv_vmm::Error::NoFreeSlot(_)) => {
+                message = format!("the node has its maximum number of concurrent sandboxes: {message}");
+                StatusCode::TOO_MANY_REQUESTS
+            }
+            Error::Unresponsive(_)
+            | Error::Catalogue(Unavailable { .. })
+            | Error::Blockd(Refused(Refusal { kind: RefusalKind::StoreUnavailable, .. })) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        if status.is_server_error() {
+            tracing::error!(error = message, "a request failed");
+        }
+        Self::new(status, message)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.code).expect("it came from a status");
+        let mut response = (status, Json(self)).into_response();
+        match status {
+            StatusCode::TOO_MANY_REQUESTS => response.headers_mut().insert(RETRY_AFTER, 1.into()),
+            // The server has retried already. Three more rounds would only keep the cause from the user.
+            StatusCode::SERVICE_UNAVAILABLE => {
+                response.headers_mut().insert("should-retry", HeaderValue::from_static("false"))
+            }
+            _ => None,
+        };
+        response
+    }
+}
+
+/// Gives the framework's own refusals, which are text or empty, the same body as ours.
+pub async fn ensure_json(response: Response) -> Response {
+    let status = response.status();
+    let is_json = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if is_json || status.as_u16() < 400 {
+        return response;
+    }
+    let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    let message =
+        if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into_owned() };
+    ApiError::new(status, message).into_response()
+}

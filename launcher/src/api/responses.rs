@@ -1,0 +1,144 @@
+//! A sandbox as E2B's clients read it. Some keys must be there even when null, and others must then be absent.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Api;
+use crate::sandbox::{OnTimeout, Record, State};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Summary {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    /// Obsolete, but required.
+    #[serde(rename = "clientID")]
+    client_id: &'static str,
+    envd_version: &'static str,
+    alias: String,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Access {
+    envd_access_token: String,
+    domain: String,
+}
+
+/// The answer to a create, a connect or a fork.
+#[derive(Serialize)]
+pub struct Connection {
+    #[serde(flatten)]
+    summary: Summary,
+    #[serde(flatten)]
+    access: Access,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    #[serde(flatten)]
+    summary: Summary,
+    started_at: Timestamp,
+    end_at: Timestamp,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u64,
+    state: &'static str,
+    metadata: BTreeMap<String, String>,
+    paused_retention_seconds: Option<u32>,
+    expires_at: Option<Timestamp>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Detail {
+    #[serde(flatten)]
+    listed: Listed,
+    #[serde(flatten)]
+    access: Access,
+    allow_internet_access: bool,
+    lifecycle: Lifecycle,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pause_mode: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Lifecycle {
+    auto_resume: bool,
+    on_timeout: OnTimeout,
+}
+
+pub fn state_name(record: &Record) -> &'static str {
+    match record.state {
+        State::Running(_) => "running",
+        State::Paused { .. } => "paused",
+    }
+}
+
+impl Summary {
+    fn new(record: &Record) -> Self {
+        Self {
+            template_id: record.spec.template_id.to_string(),
+            sandbox_id: record.id.clone(),
+            client_id: "aenv",
+            envd_version: aenv_vmm::E2B_VERSION,
+            alias: record.spec.template.clone(),
+            cpu_count: record.spec.shape.cpus,
+            memory_mb: record.spec.shape.memory_mib,
+        }
+    }
+}
+
+impl Access {
+    fn new(api: &Api, record: &Record) -> Self {
+        Self { envd_access_token: record.token.clone(), domain: api.domain.clone() }
+    }
+}
+
+impl Connection {
+    pub fn new(api: &Api, record: &Record) -> Self {
+        Self { summary: Summary::new(record), access: Access::new(api, record) }
+    }
+}
+
+impl Listed {
+    pub fn new(record: &Record) -> Self {
+        Self {
+            summary: Summary::new(record),
+            started_at: whole_milliseconds(record.started_at),
+            end_at: whole_milliseconds(record.deadline),
+            disk_size_mb: record.spec.disk_size >> 20,
+            state: state_name(record),
+            metadata: record.spec.terms.metadata.clone(),
+            paused_retention_seconds: record.spec.terms.retention_seconds,
+            expires_at: record.expires_at().map(whole_milliseconds),
+        }
+    }
+}
+
+impl Detail {
+    pub fn new(api: &Api, record: &Record) -> Self {
+        let terms = &record.spec.terms;
+        Self {
+            listed: Listed::new(record),
+            access: Access::new(api, record),
+            // A guest's namespace has no uplink.
+            allow_internet_access: false,
+            lifecycle: Lifecycle { auto_resume: terms.auto_resume, on_timeout: terms.on_timeout },
+            pause_mode: matches!(record.state, State::Paused { .. }).then_some("full"),
+        }
+    }
+}
+
+/// As fine as every client keeps, so that a time that comes back in a filter compares as it was shown.
+pub fn whole_milliseconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_millisecond(time.as_millisecond()).unwrap_or(time)
+}

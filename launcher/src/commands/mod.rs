@@ -1,0 +1,15 @@
+//! What `aenv-server` can be asked to do.
+
+pub mod doctor;
+mod lock;
+pub mod reset;
+pub mod serve;
+pub mod setup;
+
+use std::path::PathBuf;
+
+use aenv_settings::Home;
+
+fn slots_folder(home: &Home) -> PathBuf {
+    home.server().join("slots")
+}

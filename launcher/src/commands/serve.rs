@@ -1,0 +1,109 @@
+//! `aenv-server`: serving.
+
+use std::sync::Arc;
+
+use aenv_assets::Assets;
+use aenv_blockd_client::Client;
+use aenv_registry_cache::{Catalogue, Store, describe};
+use aenv_settings::{ServerSettings, Settings};
+use aenv_vmm::{Shape, SlotPool};
+use anyhow::{Context, bail, ensure};
+use axum::serve::ListenerExt;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::lock::{self, Attempt};
+use crate::api::{self, Api};
+use crate::host::{self, GuestImage};
+use crate::key::{self, KeyPolicy};
+use crate::node::Node;
+use crate::sandbox::{Sandboxes, blank};
+
+pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<()> {
+    let (home, address) = (&settings.home, server.api_addr);
+    ensure!(
+        !dev || address.ip().is_loopback(),
+        "--dev takes any key, so it is allowed only on loopback, not on {address}"
+    );
+    host::require_root("running VMs")?;
+    let _lock = match lock::try_take(home).with_context(|| format!("cannot use {}", home.root().display()))? {
+        Attempt::Taken(lock) => lock,
+        Attempt::HeldBy(pid) => {
+            bail!("another aenv-server, process {pid}, already serves {}", home.root().display())
+        }
+    };
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let address = listener.local_addr()?;
+    // Each sandbox and each open stream is a few files.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    let node = Arc::new(open_node(settings, server).await?);
+    let sandboxes = Sandboxes::open(node.clone(), home.server().join("sandboxes")).await?;
+    tokio::spawn(async move {
+        if let Err(error) = blank::find_or_make(&node, Shape::default()).await {
+            tracing::warn!(error = describe(&error), "there is no blank yet; the next create will try again");
+        }
+    });
+
+    let keys = key_policy(settings, server, dev)?;
+    let max_memory_mib = u32::try_from(nix::sys::sysinfo::sysinfo()?.ram_total() >> 20).unwrap_or(u32::MAX);
+    let router =
+        api::router(Api { sandboxes, keys, domain: format!("localhost:{}", address.port()), max_memory_mib });
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tracing::info!("listening on http://{address}");
+    tokio::select! {
+        served = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => served?,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    tracing::info!("stopped; sandboxes and aenv-blockd keep running until `aenv-server reset`");
+    // As abruptly as a crash, which the next start must handle anyway.
+    std::process::exit(0)
+}
+
+async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Result<Node> {
+    let guest_image = GuestImage::load(&Assets::new(&server.assets))?;
+    let (vmm, reason) = host::choose_vmm(server)?;
+    tracing::info!("VMM: {}, because {reason}", vmm.identity());
+
+    let store = Store::open(&settings.store).await?;
+    // Running sandboxes must be adopted whether or not the store answers.
+    if let Err(error) = store.check().await {
+        tracing::warn!("{error}; no sandbox can be created until it answers");
+    }
+    let blockd = Client::new(settings);
+    let status = blockd.status().await?;
+    ensure!(
+        status.store_url == settings.store,
+        "the running aenv-blockd serves the store {}, not {}; `aenv-server reset` ends it",
+        status.store_url,
+        settings.store
+    );
+    if status.cache.bound_bytes != settings.cache_size {
+        tracing::warn!(
+            "the running aenv-blockd keeps its cache size of {} bytes until it restarts",
+            status.cache.bound_bytes
+        );
+    }
+    tracing::info!("disks: {}, because {}", status.front_end, status.front_end_reason);
+
+    let slots = SlotPool::open(super::slots_folder(&settings.home)).await?;
+    Ok(Node::new(Catalogue::new(store), blockd, vmm, slots, guest_image))
+}
+
+fn key_policy(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<KeyPolicy> {
+    if dev {
+        tracing::info!("any API key is accepted");
+        return Ok(KeyPolicy::Any);
+    }
+    if let Some(key) = &server.api_key {
+        tracing::info!("the API key is required; it is the one in the settings (AENV_API_KEY)");
+        return Ok(KeyPolicy::Only(key.clone()));
+    }
+    let path = settings.home.api_key();
+    let key = key::load_or_generate(&path).with_context(|| format!("cannot use {}", path.display()))?;
+    tracing::info!("the API key is required; it is kept in {}", path.display());
+    Ok(KeyPolicy::Only(key))
+}

@@ -1,0 +1,35 @@
+//! Why an operation on a sandbox failed. `api::error` decides what a client sees of it.
+
+use std::io;
+
+use crate::sandbox::EndReason;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// E2B's clients look for the words "was not found", so no other error may contain them.
+    #[error("the sandbox {id} was not found{}", .ended.as_ref().map(|why| format!(": {why}")).unwrap_or_default())]
+    NotFound { id: String, ended: Option<EndReason> },
+    #[error("the sandbox {0} is paused")]
+    Paused(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the snapshot was made by {made_by}, and this node runs {here}")]
+    Incompatible { made_by: String, here: String },
+    #[error("the guest's agent does not answer")]
+    Unresponsive(#[source] aenv_vmm::GuestError),
+    #[error("storage failed: {0}")]
+    StorageFault(String),
+    #[error("cannot write the sandbox's record")]
+    Record(#[source] io::Error),
+
+    #[error(transparent)]
+    Catalogue(#[from] aenv_registry_cache::Error),
+    #[error(transparent)]
+    Blockd(#[from] aenv_blockd_client::Error),
+    #[error(transparent)]
+    Vmm(#[from] aenv_vmm::Error),
+    #[error(transparent)]
+    Guest(#[from] aenv_vmm::GuestError),
+}

@@ -1,1 +1,0 @@
-//! The E2B API, the sandbox lifecycle and the proxy to envd.

@@ -1,0 +1,73 @@
+//! `aenv-server`: the E2B API, the sandboxes' lifecycle, and the proxy to each guest's envd.
+//!
+//! It is a thin launcher over the storage system. It asks the catalogue what a name means, asks blockd for
+//! devices and gives their paths to a VMM; it never touches a byte of a disk or of guest memory.
+//!
+//! `api` turns requests into calls on `sandbox`, where one task owns each sandbox's state. `node` holds what
+//! those tasks share, and `commands` has what a person runs.
+
+mod api;
+mod commands;
+mod error;
+mod host;
+mod key;
+mod node;
+mod sandbox;
+
+use std::process::ExitCode;
+
+use aenv_settings::{ServerArgs, SettingsArgs};
+use clap::{Parser, Subcommand};
+
+/// Runs sandboxes as microVMs behind the E2B API. With no command, it serves.
+#[derive(Parser)]
+#[command(name = "aenv-server", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Take any API key. Allowed only on a loopback address
+    #[arg(long)]
+    dev: bool,
+    #[command(flatten)]
+    settings: SettingsArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prepare this host and the home, the `base` template included. Safe to repeat
+    Setup(commands::setup::Options),
+    /// Say what works here, and why not
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// End every VM, device, mount and daemon of this home. Images and paused sandboxes stay
+    Reset,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let cli = Cli::parse();
+    aenv_settings::init_logging("info,object_store=warn,aws_config=error");
+    aenv_settings::share_files_with_group();
+    match run(cli).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("aenv-server: {}", aenv_registry_cache::describe(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(cli: Cli) -> anyhow::Result<()> {
+    let (settings, server) = (cli.settings.resolve()?, cli.server.resolve(&cli.settings)?);
+    match cli.command {
+        None => commands::serve::run(&settings, &server, cli.dev).await,
+        Some(Command::Setup(options)) => commands::setup::run(&settings, &server, &options).await,
+        Some(Command::Doctor { json }) => commands::doctor::run(&settings, &server, json).await,
+        Some(Command::Reset) => commands::reset::run(&settings).await,
+    }
+}

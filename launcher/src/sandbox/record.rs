@@ -1,0 +1,149 @@
+//! All that is known of a sandbox. It is kept on disk, so that a restarted server can adopt it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use aenv_registry_cache::format::Format;
+use aenv_registry_cache::{RunConfig, SnapshotId};
+use aenv_vmm::{Identity, Shape, VmHandle};
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+pub const SANDBOX: Format = Format { name: "sandbox", magic: *b"AENVSBOX", version: 1 };
+
+const ID_ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
+const ID_LENGTH: usize = 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    /// Opens this sandbox's envd. It stays the same through pauses.
+    pub token: String,
+    pub spec: Spec,
+    pub started_at: Timestamp,
+    /// When it is killed or paused, if it is running then.
+    pub deadline: Timestamp,
+    /// Its own latest capture, which it gives up when it makes another or ends.
+    pub snapshot: Option<SnapshotId>,
+    pub state: State,
+}
+
+/// What a sandbox was created as. Forks inherit it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Spec {
+    /// The name that was asked for, and the snapshot that it meant then.
+    pub template: String,
+    pub template_id: SnapshotId,
+    pub shape: Shape,
+    pub disk_size: u64,
+    pub config: RunConfig,
+    pub terms: Terms,
+}
+
+/// The part of a [`Spec`] that the client chose, whatever the template.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Terms {
+    pub env: BTreeMap<String, String>,
+    pub metadata: BTreeMap<String, String>,
+    pub timeout_seconds: u32,
+    pub on_timeout: OnTimeout,
+    /// Whether a request to envd wakes it.
+    pub auto_resume: bool,
+    /// How long it may stay paused; `None` is for ever.
+    pub retention_seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    Kill,
+    Pause,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running(Placement),
+    Paused { since: Timestamp },
+}
+
+/// Where a running sandbox's VM is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Placement {
+    /// Its name with blockd. Each run has a new one, so that nothing said of an old run is taken for it.
+    pub owner: String,
+    pub slot: u32,
+    pub process: VmHandle,
+    /// The VMM that is running, which after an upgrade is not the one that is installed.
+    pub vmm: Identity,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EndReason {
+    Killed,
+    Timeout,
+    RetentionOver,
+    /// The guest shut down or panicked, or the VMM died.
+    VmEnded(String),
+    StorageFault(String),
+    /// Its VM did not survive a reboot, a reset or the server's absence.
+    Lost,
+}
+
+impl fmt::Display for EndReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Killed => write!(f, "it was killed"),
+            Self::Timeout => write!(f, "it reached its timeout"),
+            Self::RetentionOver => write!(f, "it stayed paused past its retention"),
+            Self::VmEnded(how) => f.write_str(how),
+            Self::StorageFault(cause) => write!(f, "it ended on a storage fault ({cause})"),
+            Self::Lost => write!(f, "it was lost while the node or its server was down"),
+        }
+    }
+}
+
+impl Record {
+    /// When a paused sandbox will be deleted.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let State::Paused { since } = self.state else { return None };
+        self.spec.terms.retention_seconds.map(|seconds| after(since, seconds))
+    }
+}
+
+pub fn new_id() -> String {
+    (0..ID_LENGTH).map(|_| char::from(ID_ALPHABET[rand::random_range(..ID_ALPHABET.len())])).collect()
+}
+
+pub fn new_token() -> String {
+    hex::encode(rand::random::<[u8; 32]>())
+}
+
+pub fn after(start: Timestamp, seconds: u32) -> Timestamp {
+    start.checked_add(SignedDuration::from_secs(seconds.into())).unwrap_or(Timestamp::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_pinned() {
+        let start = concat!(
+            r#"{"id":"i","token":"t","spec":{"template":"base","template_id":"01010101010101010101010101010101","#,
+            r#""shape":{"cpus":2,"memory_mib":1024},"disk_size":4096,"config":{"env":{},"user":null,"workdir":null},"#,
+            r#""terms":{"env":{"A":"b"},"metadata":{},"timeout_seconds":300,"on_timeout":"pause","auto_resume":false,"#,
+            r#""retention_seconds":3600}},"started_at":"2026-01-01T00:00:00Z","deadline":"2026-01-01T00:05:00Z","#,
+            r#""snapshot":null,"state":"#
+        );
+        let running = concat!(
+            r#"{"running":{"owner":"o","slot":1,"process":{"pid":2,"start_time":3},"vmm":{"kind":"qemu","#,
+            r#""version":"7","accelerator":"tcg","cpu_model":"c","machine_revision":1}}}"#
+        );
+        for state in [running, r#"{"paused":{"since":"2026-01-01T00:01:00Z"}}"#] {
+            let body = format!("{start}{state}}}");
+            let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
+            assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());
+        }
+    }
+}
