@@ -53,7 +53,8 @@ test: needs-test assets $(VENV)/tests.installed
 	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST)
 
 test-lab: needs-lab assets $(VENV)/tests.installed
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) tests/lab/run $(PYTEST) -m lab
+	scripts/debian-oci target/images/debian-python
+	$(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab
 
 lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check

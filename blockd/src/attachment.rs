@@ -174,7 +174,7 @@ impl Attachment {
 }
 
 impl Daemon {
-    pub async fn attach(self: &Arc<Self>, request: Attach) -> Result<Attached> {
+    pub async fn attach(&self, request: Attach) -> Result<Attached> {
         let Attach { owner, disks, writable, memory, on_fault } = request;
         if !(1..=128).contains(&owner.len()) || !owner.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         {
@@ -197,8 +197,6 @@ impl Daemon {
         };
         if let Err(error) = self.add_devices(&mut attachment, &disks, writable, memory.as_ref()).await {
             attachment.remove_devices(&self.fuse).await?;
-            drop(attachment);
-            self.collect_deltas();
             return Err(error);
         }
 
@@ -214,7 +212,7 @@ impl Daemon {
         Ok(attached)
     }
 
-    pub async fn detach(self: &Arc<Self>, owner: &str) -> Result<()> {
+    pub async fn detach(&self, owner: &str) -> Result<()> {
         // Before waiting for a turn: a capture may be stuck behind a held request.
         self.attachment(owner).inspect(|attachment| attachment.close());
         let _turn = self.lock_owner(owner).await;
@@ -238,7 +236,7 @@ impl Daemon {
         })
     }
 
-    async fn remove_attachment(self: &Arc<Self>, owner: &str) -> Result<()> {
+    async fn remove_attachment(&self, owner: &str) -> Result<()> {
         let Some(attachment) = self.attachment(owner) else { return Ok(()) };
         attachment.remove_devices(&self.fuse).await?;
         let mut recorded = attachment.recorded.lock();
@@ -246,8 +244,6 @@ impl Daemon {
         *recorded = None;
         drop(recorded);
         self.attachments.lock().remove(owner);
-        drop(attachment);
-        self.collect_deltas();
         Ok(())
     }
 

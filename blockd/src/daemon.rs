@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use aenv_blockd_client::protocol::AttachmentStatus;
 use aenv_blockd_client::{Fault, OnFault, Status};
@@ -15,10 +16,12 @@ use tokio::sync::{OwnedMutexGuard, Semaphore, watch};
 use crate::attachment::{Attachment, MemoryFile};
 use crate::capture::Captured;
 use crate::device::FaultPolicy;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
 use crate::ublk::{self, Ublk};
+
+const COLLECT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How new disks are served. Those that exist keep their front end.
 pub struct FrontEnd {
@@ -89,14 +92,16 @@ impl Daemon {
         FaultPolicy { on_fault, stall_limit: self.settings.stall_limit, faults: self.faults.clone() }
     }
 
-    /// Frees the deltas that no record names any more.
-    pub fn collect_deltas(self: &Arc<Self>) {
-        let daemon = self.clone();
-        tokio::task::spawn_blocking(move || {
-            if let Err(error) = daemon.scratch.collect() {
+    /// Keeps freeing the deltas that no record names any more. It polls, because the last to hold one may be
+    /// any request that was still in flight.
+    pub async fn collect_deltas(self: Arc<Self>) {
+        loop {
+            let daemon = self.clone();
+            if let Err(error) = blocking(move || Ok(daemon.scratch.collect()?)).await {
                 tracing::warn!(error = describe(&error), "a delta stays on disk until the next start");
             }
-        });
+            tokio::time::sleep(COLLECT_INTERVAL).await;
+        }
     }
 
     pub async fn await_faults(&self, known: &[String]) -> Vec<Fault> {

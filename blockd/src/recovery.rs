@@ -71,7 +71,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     captures.into_iter().for_each(|captured| daemon.start_upload(captured));
     // Last, since a request for a file that is not back yet would get an error.
     daemon.fuse.serve()?;
-    daemon.collect_deltas();
+    tokio::spawn(daemon.clone().collect_deltas());
     Ok(daemon)
 }
 

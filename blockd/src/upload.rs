@@ -24,11 +24,7 @@ impl Daemon {
         let captured = Arc::new(captured);
         self.captures.lock().insert(captured.label.id, captured.clone());
         let daemon = self.clone();
-        tokio::spawn(async move {
-            daemon.see_through(&captured).await;
-            drop(captured);
-            daemon.collect_deltas();
-        });
+        tokio::spawn(async move { daemon.see_through(&captured).await });
     }
 
     pub async fn await_durable(&self, id: SnapshotId) -> Result<(), Refusal> {

@@ -30,7 +30,7 @@ pub async fn run(settings: &Settings) -> anyhow::Result<()> {
         Err(_) => vms.await??,
     }
     ensure!(blockd.success(), "the devices could not be removed");
-    eprintln!("Nothing of {} is running.", home.root().display());
+    println!("Nothing of {} is running.", home.root().display());
     Ok(())
 }
 

@@ -42,8 +42,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let node = Arc::new(open_node(settings, server).await?);
     let sandboxes = Sandboxes::open(node.clone(), home.server().join("sandboxes")).await?;
     tokio::spawn(async move {
-        if let Err(error) = blank::find_or_make(&node, Shape::default()).await {
-            tracing::warn!(error = describe(&error), "there is no blank yet; the next create will try again");
+        match blank::find_or_make(&node, Shape::default()).await {
+            Ok(id) => tracing::info!(%id, "the blank is ready"),
+            Err(error) => {
+                tracing::warn!(error = describe(&error), "no blank yet; the next create will try again")
+            }
         }
     });
 

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use aws_config::meta::region::RegionProviderChain;
-use aws_config::{BehaviorVersion, SdkConfig};
+use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use object_store::aws::{AmazonS3Builder, AwsCredential};
@@ -36,17 +35,15 @@ impl S3Access {
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let http = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
-        let config = aws_config::defaults(BehaviorVersion::latest())
-            .http_client(http.build_https())
-            .region(RegionProviderChain::default_provider().or_else("us-east-1"))
-            .load()
-            .await;
+        let config =
+            aws_config::defaults(BehaviorVersion::latest()).http_client(http.build_https()).load().await;
+        let region = config.region().cloned().unwrap_or(Region::from_static("us-east-1"));
+        let config = config.into_builder().region(region.clone()).build();
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = variable("AWS_ENDPOINT_URL_S3")
             .or_else(|| config.endpoint_url().map(str::to_owned))
             .or_else(|| variable("AWS_ENDPOINT"));
-        let region = config.region().map(ToString::to_string).unwrap_or_default();
-        Self { bucket, region, endpoint, config }
+        Self { bucket, region: region.to_string(), endpoint, config }
     }
 
     pub(super) fn objects(&self, prefix: &str) -> Result<Arc<dyn ObjectStore>, String> {

@@ -1,0 +1,64 @@
+"""Tests that cross processes: real daemons, real VMs, and E2B's own SDK. They need root; see `make test`."""
+
+import json
+import os
+
+import pytest
+from e2b import Sandbox
+from support.node import Node
+
+
+def pytest_collection_modifyitems(items):
+    if os.geteuid() != 0:
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason="running VMs and devices needs root"))
+
+
+@pytest.fixture(scope="session")
+def host():
+    """What works here, as `doctor` sees it."""
+    with Node() as node:
+        report = node.run("aenv-server", "doctor", "--json", check=False).stdout
+    return {check["name"]: check["verdict"] == "ok" for check in json.loads(report)}
+
+
+def settings_for(path, host):
+    """Nothing is forced where the server would choose the same by itself."""
+    if path == "fallback":
+        return ({"AENV_VMM": "qemu"} if host["kvm"] else {}) | (
+            {"AENV_FRONT_END": "fuse"} if host["disks"] else {}
+        )
+    if not (host["kvm"] and host["disks"]):
+        pytest.skip("the production path needs KVM and ublk; `make test-lab` provides them")
+    if not host["vmm"]:
+        pytest.skip("firecracker and jailer are not on PATH")
+    return {}
+
+
+@pytest.fixture(scope="session", params=["fallback", pytest.param("production", marks=pytest.mark.lab)])
+def path(request, host):
+    """Each of the two ways to run: QEMU on FUSE, and Firecracker on ublk. Gives its name and its settings."""
+    return request.param, settings_for(request.param, host)
+
+
+@pytest.fixture(scope="session")
+def shared_node(host):
+    with Node(**settings_for("fallback", host)) as node:
+        node.run("aenv-server", "setup")
+        node.start().await_blank()
+        yield node
+
+
+@pytest.fixture
+def node(shared_node):
+    """A running server with the template `base`. Whatever the test leaves is killed, and must then be gone."""
+    yield shared_node.for_sdk()
+    while leftovers := shared_node.http.get("/v2/sandboxes").json():
+        for leftover in leftovers:
+            shared_node.http.delete(f"/sandboxes/{leftover['sandboxID']}")
+    shared_node.assert_idle()
+
+
+@pytest.fixture
+def sandbox(node):
+    return Sandbox.create()

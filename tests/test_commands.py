@@ -1,0 +1,79 @@
+"""The programs as a person uses them."""
+
+import json
+import os
+import pty
+import select
+import subprocess
+import termios
+
+from support import eventually
+from support.node import KEY, PROGRAMS, Node
+
+SAVED_ONLY = {"AENV_URL": None, "AENV_API_KEY": None}
+
+
+def test_aenv_from_auth_to_delete(node):
+    def aenv(*arguments, **options):
+        return node.run("aenv", *arguments, env=SAVED_ONLY, **options)
+
+    aenv("auth", "--url", node.url, "--api-key", KEY)
+    [sandbox_id] = aenv("start", "base", "--detach").stdout.splitlines()
+    assert aenv("exec", sandbox_id, "printf", "%s|", "a b", "$HOME", "-x").stdout == "a b|$HOME|-x|"
+    done = aenv("exec", sandbox_id, "sh", "-c", "tee note; echo oh >&2; exit 7", input="typed", check=False)
+    assert (done.stdout, done.stderr, done.returncode) == ("typed", "oh\n", 7)
+
+    aenv("pause", sandbox_id)
+    assert [(s["sandboxID"], s["state"]) for s in json.loads(aenv("list", "--json").stdout)] == [
+        (sandbox_id, "paused")
+    ]
+    assert "paused" in node.refuses("aenv", "exec", sandbox_id, "true")
+    aenv("resume", sandbox_id)
+    assert aenv("exec", sandbox_id, "cat", "note").stdout == "typed"
+    aenv("delete", sandbox_id)
+    assert sandbox_id not in aenv("list").stdout
+    assert "not found" in node.refuses("aenv", "delete", sandbox_id)
+
+
+def test_start_opens_a_shell_and_restores_the_terminal(node):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (31, 97))
+    modes, screen = termios.tcgetattr(theirs), bytearray()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    shell = subprocess.Popen([PROGRAMS / "aenv", "start", "base"], env=node.env, **streams)
+
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 4096))
+        return text in screen
+
+    try:
+        eventually(lambda: shows(b"user@"), "there is a prompt")
+        os.write(ours, b"stty size; exit 5\n")
+        eventually(lambda: shows(b"31 97"), "the shell has answered")
+        assert shell.wait(timeout=120) == 5
+        assert termios.tcgetattr(theirs) == modes
+    finally:
+        shell.kill()
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_setup_is_safe_to_repeat_beside_a_running_server(node):
+    before = node.json("aenv-image", "list")
+    node.run("aenv-server", "setup")
+    assert node.json("aenv-image", "list") == before
+    assert "FAILED" not in node.run("aenv-server", "doctor").stdout
+
+
+def test_doctor_says_what_is_missing():
+    with Node() as node:
+        done = node.run("aenv-server", "doctor", check=False, env={"AENV_ASSETS": str(node.folder / "none")})
+        assert done.returncode == 1
+        assert done.stdout.count("aenv-server setup") >= 2
+        assert "guest, store" in done.stderr
+
+
+def test_every_program_has_help():
+    for program in ["aenv", "aenv-image", "aenv-cache", "aenv-server", "aenv-blockd", "aenv-keeper"]:
+        assert program in subprocess.check_output([PROGRAMS / program, "--help"], text=True)

@@ -1,0 +1,163 @@
+"""VMs outlive both daemons, and a sandbox that cannot go on ends and says why."""
+
+import os
+import signal
+
+import pytest
+from e2b import Sandbox, SandboxException, SandboxState
+from support import eventually
+from support.layers import entry, write_tar
+from support.node import Node
+
+PATIENT = {"timeout": 600}
+READ_COLD = "cat /usr/bin/git /usr/bin/perl | sha256sum"
+
+
+@pytest.fixture(scope="module")
+def store(path):
+    """A store with `base` and a blank, so that each test can have a new home."""
+    with Node(**path[1]) as node:
+        node.run("aenv-server", "setup")
+        node.start().await_blank()
+        node.reset()
+        yield node
+
+
+@pytest.fixture
+def node(path, store):
+    with Node(AENV_STORE=store.store, AENV_STALL_SECONDS="10", **path[1]) as node:
+        yield node.start().for_sdk()
+
+
+@pytest.fixture
+def outage(store):
+    """Call it to take the store's packs away, and again to bring them back."""
+    places = [store.home / "store/packs", store.home / "hidden"]
+
+    def toggle():
+        places[0].rename(places[1])
+        places.reverse()
+
+    yield toggle
+    if places[0].name == "hidden":
+        toggle()
+
+
+def why_it_ended(node, sandbox):
+    route = f"/sandboxes/{sandbox.sandbox_id}"
+    eventually(lambda: node.http.get(route).status_code == 404, "it has ended")
+    return node.http.get(route).json()["message"]
+
+
+def restart_blockd(node):
+    log = node.home / "blockd/log"
+    starts = log.read_text().count("is serving")
+    node.kill_blockd()
+    eventually(lambda: log.read_text().count("is serving") > starts, "the server has started another blockd")
+    eventually(lambda: node.run("aenv-cache", "status", check=False).returncode == 0, "it answers")
+
+
+def test_a_new_server_adopts_running_and_paused_sandboxes(node):
+    running = Sandbox.create(timeout=3000)
+    running.files.write("/dev/shm/kept", "in memory")
+    paused, doomed = running.fork(count=2, request_timeout=600)
+    paused.pause()
+    deadline, vmms = running.get_info().end_at, node.vmms()
+
+    node.kill_server()
+    node.start()
+    assert (node.vmms(), running.get_info().end_at) == (vmms, deadline)
+    assert paused.get_info().state == SandboxState.PAUSED
+    assert running.pause()
+    for sandbox in [running, paused]:
+        assert sandbox.connect().files.read("/dev/shm/kept") == "in memory"
+        assert sandbox.kill()
+
+    node.kill_server()
+    [vmm] = node.vmms()
+    os.kill(vmm, signal.SIGKILL)
+    eventually(lambda: not node.vmms(), "the VMM is gone")
+    node.start()
+    assert "lost" in why_it_ended(node, doomed)
+    node.assert_idle()
+
+
+def test_guests_and_captures_outlive_blockd(node, host):
+    if not host["kernel"]:
+        pytest.skip("this kernel cannot send FUSE requests again")
+    sandbox = Sandbox.create(timeout=3000)
+    script = """
+        set -e; head -c 1M /dev/urandom >/dev/shm/source; touch started; n=0
+        until [ -e stop ]; do dd if=/dev/shm/source of=copy$((n++ % 20)) bs=64k oflag=direct status=none; done
+        sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null
+        for copy in copy*; do cmp $copy /dev/shm/source; done; echo intact
+    """
+    writer = sandbox.commands.run(script, background=True, **PATIENT)
+    eventually(lambda: sandbox.files.exists("copy1"), "the guest writes")
+
+    for _ in range(3):
+        restart_blockd(node)
+    sandbox.files.write("stop", "")
+    assert writer.wait().stdout == "intact\n"
+
+    sandbox.pause()
+    restart_blockd(node)
+    node.await_durable()
+    assert sandbox.connect().commands.run("cmp copy0 /dev/shm/source", **PATIENT).exit_code == 0
+    sandbox.kill()
+    node.assert_idle()
+
+
+def test_a_guest_waits_for_the_store_and_then_ends_as_a_storage_fault(node, outage):
+    sandbox = Sandbox.create(timeout=3000)
+    blockd_log = node.home / "blockd/log"
+
+    # Each reader is started first, since during an outage even that might wait.
+    reader = sandbox.commands.run(f"sleep 3; {READ_COLD}", background=True, **PATIENT)
+    outage()
+    eventually(lambda: "stalled" in blockd_log.read_text(), "a read is stalled")
+    outage()
+    again = f"echo 3 >/proc/sys/vm/drop_caches; {READ_COLD}"
+    assert reader.wait().stdout == sandbox.commands.run(again, user="root", **PATIENT).stdout
+
+    reader = sandbox.commands.run("sleep 3; cat /usr/bin/* | wc -c", background=True, **PATIENT)
+    outage()
+    assert "storage fault" in why_it_ended(node, sandbox)
+    with pytest.raises(Exception, match=r"killed|not running|storage fault"):
+        reader.wait()
+    node.assert_idle()
+
+
+def test_a_create_that_fails_half_way_leaves_nothing(node, outage):
+    # The blank is then cached, so the VM starts and fails only when it reads its disk.
+    Sandbox.create().kill()
+    tar = write_tar(node.folder / "tar", [entry("file")])
+    node.run("aenv-image", "import", f"rootfs:{tar}", "--name", "never-run")
+    outage()
+    with pytest.raises(SandboxException, match=r"storage failed.*missing from the store"):
+        Sandbox.create("never-run")
+    node.assert_idle()
+
+
+def test_a_resume_that_fails_loses_nothing(node, outage):
+    sandbox = Sandbox.create(timeout=3000)
+    sandbox.files.write("kept", "yes")
+    sandbox.pause()
+    node.await_durable()
+    node.empty_cache()
+    node.start()
+
+    outage()
+    with pytest.raises(Exception, match="missing from the store"):
+        sandbox.connect()
+    assert (sandbox.get_info().state, node.vmms()) == (SandboxState.PAUSED, [])
+    outage()
+    assert sandbox.connect().files.read("kept") == "yes"
+
+
+def test_a_sandbox_whose_vmm_dies_ends(node):
+    sandbox = Sandbox.create()
+    os.kill(node.vmms()[0], signal.SIGKILL)
+    assert "the VMM ended" in why_it_ended(node, sandbox)
+    assert not sandbox.is_running()
+    node.assert_idle()
