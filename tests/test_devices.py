@@ -86,10 +86,11 @@ def test_no_write_is_lost_when_blockd_is_killed_under_load(node, host):
     if not host["kernel"]:
         pytest.skip("this kernel cannot send FUSE requests again")
     device = attach(node, "one", "--writable")
-    fio = start_fio(device, "--bsrange=4k-64k", "--rate=8m,0")
-    for _ in range(3):
-        written = node.status()["not_durable_bytes"]
-        eventually(lambda written=written: node.status()["not_durable_bytes"] > written, "fio writes")
+    [delta] = (node.home / "blockd/deltas").glob("*.data")
+    # Paced by pauses and not by a rate, which would let it catch up in one burst after a stall.
+    fio = start_fio(device, "--bsrange=4k-64k", "--size=240m", "--thinktime=20ms", "--thinktime_blocks=32")
+    for written in [10 * MIB, 50 * MIB, 90 * MIB]:
+        eventually(lambda written=written: delta.stat().st_blocks * 512 > written, "fio writes")
         node.kill_blockd()
         time.sleep(0.2)
         assert fio.poll() is None, "its requests wait"

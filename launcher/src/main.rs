@@ -10,6 +10,7 @@ mod api;
 mod commands;
 mod error;
 mod host;
+mod importer;
 mod key;
 mod node;
 mod sandbox;

@@ -57,8 +57,8 @@ impl Keeper {
             let message =
                 recvmsg::<()>(stream.as_raw_fd(), &mut text, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
             match message.cmsgs()?.next() {
-                // SAFETY: the kernel has just made this descriptor for us, so nothing else owns it.
                 Some(ControlMessageOwned::ScmRights(fds)) => {
+                    // SAFETY: the kernel has just made this descriptor for us, so nothing else owns it.
                     Ok(fds.first().map(|&fd| unsafe { File::from_raw_fd(fd) }))
                 }
                 _ => Err(io::Error::other("it sent no descriptor")),

@@ -3,12 +3,14 @@
 mod error;
 mod list;
 mod proxy;
+mod pull;
 mod requests;
 mod responses;
 mod sandboxes;
 
 use std::sync::Arc;
 
+use aenv_settings::Settings;
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -16,6 +18,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use tokio::sync::Semaphore;
 
 use crate::key::KeyPolicy;
 use crate::sandbox::Sandboxes;
@@ -25,20 +28,31 @@ const API_KEY: &str = "x-api-key";
 /// Far above any real request. Environment variables and metadata make up nearly all of one.
 const MAX_BODY: usize = 1 << 20;
 /// The first parts of the control plane's paths, those that aenv does not serve included.
-const API_ROOTS: [&str; 8] =
-    ["sandboxes", "v2", "v3", "templates", "snapshots", "volumes", "secrets", "teams"];
+const API_ROOTS: [&str; 9] =
+    ["sandboxes", "v2", "v3", "templates", "snapshots", "volumes", "secrets", "teams", "images"];
 
 pub struct Api {
-    pub sandboxes: Arc<Sandboxes>,
-    pub keys: KeyPolicy,
+    settings: Settings,
+    sandboxes: Arc<Sandboxes>,
+    keys: KeyPolicy,
     /// What clients build a sandbox's host names from. Without one they would use E2B's.
-    pub domain: String,
+    domain: String,
     /// The largest guest that this host could hold.
-    pub max_memory_mib: u32,
+    max_memory_mib: u32,
+    pulls: Semaphore,
 }
 
-pub fn router(api: Api) -> Router {
-    let api = Arc::new(api);
+pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, port: u16) -> Router {
+    let host_memory_mib =
+        nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
+    let api = Arc::new(Api {
+        settings: settings.clone(),
+        sandboxes,
+        keys,
+        domain: format!("localhost:{port}"),
+        max_memory_mib: host_memory_mib.unwrap_or(u32::MAX),
+        pulls: Semaphore::new(pull::CONCURRENT_PULLS),
+    });
     // Current SDKs use the `/v2` forms, and E2B's CLI and older SDKs the others.
     let both_generations = Router::new()
         .route("/sandboxes", post(sandboxes::create).get(list::list))
@@ -50,6 +64,7 @@ pub fn router(api: Api) -> Router {
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
+        .route("/images/pull", post(pull::pull))
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(api.clone(), require_key))

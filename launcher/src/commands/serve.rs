@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::lock::{self, Attempt};
-use crate::api::{self, Api};
+use crate::api;
 use crate::host::{self, GuestImage};
 use crate::key::{self, KeyPolicy};
 use crate::node::Node;
@@ -50,10 +50,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
         }
     });
 
-    let keys = key_policy(settings, server, dev)?;
-    let max_memory_mib = u32::try_from(nix::sys::sysinfo::sysinfo()?.ram_total() >> 20).unwrap_or(u32::MAX);
-    let router =
-        api::router(Api { sandboxes, keys, domain: format!("localhost:{}", address.port()), max_memory_mib });
+    let router = api::router(settings, sandboxes, key_policy(settings, server, dev)?, address.port());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
     tokio::select! {

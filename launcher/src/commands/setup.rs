@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use aenv_assets::{Assets, FIRECRACKER_RELEASES};
@@ -12,9 +12,8 @@ use aenv_vmm::Kvm;
 use anyhow::{Context, ensure};
 
 use crate::host::{self, GuestImage};
+use crate::importer::{self, Source};
 use crate::key;
-
-const NOBODY: (u32, u32) = (65534, 65534);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -32,18 +31,20 @@ pub async fn run(settings: &Settings, server: &ServerSettings, options: &Options
     home.create_private(&home.server())
         .with_context(|| format!("cannot create {}", home.root().display()))?;
     // The store first: a mistake in its settings should not cost a download.
-    let (store, importer) = prepare_store(settings).await?;
-    let has_base = Catalogue::new(store).name(&"base".parse()?).await?.is_some();
+    let store = prepare_store(settings).await?;
 
     let assets = Assets::new(&server.assets).with_mirrors(options.debian_mirror.clone());
-    // On a thread that is not the runtime's, since the download has a runtime of its own.
-    std::thread::scope(|scope| {
+    // Side by side, and not on a thread of the runtime, since a download has a runtime of its own.
+    let (guest, rootfs) = std::thread::scope(|scope| {
         let guest = scope.spawn(|| prepare_guest(&assets, server, options));
         let rootfs = assets.ensure_base_rootfs();
-        guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        anyhow::Ok(rootfs?)
-    })
-    .and_then(|rootfs| if has_base { Ok(()) } else { import_base(settings, &rootfs.path, importer) })?;
+        (guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), rootfs)
+    });
+    let rootfs = guest.and_then(|()| Ok(rootfs?))?;
+    // A `base` that is there may be the operator's own.
+    if Catalogue::new(store).name(&"base".parse()?).await?.is_none() {
+        import_base(settings, rootfs.path).await?;
+    }
 
     let (vmm, reason) = host::choose_vmm(server)?;
     println!("VMM:       {}, because {reason}", vmm.identity());
@@ -56,38 +57,33 @@ pub async fn run(settings: &Settings, server: &ServerSettings, options: &Options
     Ok(())
 }
 
-/// Also returns the user and group as which an import can write to it.
-async fn prepare_store(settings: &Settings) -> anyhow::Result<(Store, (u32, u32))> {
-    let importer = match settings.store.parse()? {
+async fn prepare_store(settings: &Settings) -> anyhow::Result<Store> {
+    match settings.store.parse()? {
         StoreUrl::S3 { bucket, .. } => {
             if aenv_bucket::ensure(&S3Access::load(bucket.clone()).await).await?
                 == aenv_bucket::Outcome::Created
             {
                 tracing::info!("created the bucket {bucket}");
             }
-            NOBODY
         }
         StoreUrl::Folder(path) => {
             share_folder(&path).with_context(|| format!("cannot use the store {}", path.display()))?
         }
-    };
+    }
     let store = Store::open(&settings.store).await?;
     store.check().await?;
-    Ok((store, importer))
+    Ok(store)
 }
 
-/// Gives a new folder store to whoever ran sudo, so that they can import without it, and returns its owner.
-fn share_folder(path: &Path) -> std::io::Result<(u32, u32)> {
+/// Imports write to a folder store through its group. A new one goes to whoever ran sudo.
+fn share_folder(path: &Path) -> std::io::Result<()> {
     if !path.exists() {
         fs::create_dir_all(path)?;
         let id = |name| std::env::var(name).ok().and_then(|id| id.parse().ok());
         chown(path, id("SUDO_UID"), id("SUDO_GID"))?;
-        fs::set_permissions(path, Permissions::from_mode(0o770))?;
+        fs::set_permissions(path, Permissions::from_mode(0o700))?;
     }
-    // What root's daemons make in it then belongs to its group too.
-    let folder = fs::metadata(path)?;
-    fs::set_permissions(path, Permissions::from_mode(folder.mode() | 0o2000))?;
-    Ok((folder.uid(), folder.gid()))
+    fs::set_permissions(path, Permissions::from_mode(fs::metadata(path)?.mode() | 0o2070))
 }
 
 fn prepare_guest(assets: &Assets, server: &ServerSettings, options: &Options) -> anyhow::Result<()> {
@@ -101,27 +97,15 @@ fn prepare_guest(assets: &Assets, server: &ServerSettings, options: &Options) ->
     Ok(())
 }
 
-fn import_base(settings: &Settings, rootfs: &Path, (user, group): (u32, u32)) -> anyhow::Result<()> {
+async fn import_base(settings: &Settings, rootfs: PathBuf) -> anyhow::Result<()> {
     tracing::info!("importing the template `base`");
-    let importer = settings.command("aenv-image")?;
-    let mut command = Command::new("setpriv");
-    for (name, value) in importer.get_envs() {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
-    // It keeps only the right to look through folders, since the store may lie under a closed one.
-    let status = command
-        .args([format!("--reuid={user}"), format!("--regid={group}")])
-        .args(["--clear-groups", "--no-new-privs", "--bounding-set=-all,+dac_read_search"])
-        .args(["--inh-caps=-all,+dac_read_search", "--ambient-caps=+dac_read_search"])
-        .arg(importer.get_program())
-        .args(["import", &format!("rootfs:{}", rootfs.display())])
-        .args(["--name", "base", "--user", "user", "--workdir", "/home/user"])
-        .stdout(Stdio::null())
-        .status()
-        .context("cannot run setpriv; install util-linux")?;
-    ensure!(status.success(), "the template `base` could not be imported");
+    let flags = ["--name=base", "--user=user", "--workdir=/home/user"].map(String::from);
+    let output =
+        importer::spawn(settings, Source::RootFilesystem(rootfs), &flags).await?.wait_with_output().await?;
+    ensure!(
+        output.status.success(),
+        "cannot import `base`: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(())
 }

@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 use crate::node::Node;
 use lifecycle::{Command, Lifecycle, Reply};
 use machine::{Description, Machine, Origin};
-use record::{SANDBOX, Spec};
+use record::{Placement, SANDBOX, Spec};
 
 /// How many ended sandboxes can still say why they ended.
 const REMEMBERED_ENDS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
@@ -128,6 +128,17 @@ impl Sandboxes {
         let attachments = all.node.blockd.status().await?.attachments;
         let mut strays: HashSet<_> =
             attachments.into_iter().filter(|it| it.on_fault == OnFault::Hold).map(|it| it.owner).collect();
+        for record in &found {
+            if let State::Running(Placement { owner, vmm, .. }) = &record.state {
+                let (theirs, ours) = (vmm.kind, all.node.vmm.identity().kind);
+                // One VMM's driver cannot speak to the other's VMs, and must not end them for that.
+                anyhow::ensure!(
+                    theirs == ours || !strays.contains(owner),
+                    "sandboxes are running on {theirs}, and this server would use {ours}; choose that with --vmm, \
+                     or end them with `aenv-server reset`"
+                );
+            }
+        }
         for record in found {
             match &record.state {
                 State::Running(placement) if !strays.contains(&placement.owner) => {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use object_store::aws::{AmazonS3Builder, AwsCredential};
@@ -46,8 +47,26 @@ impl S3Access {
         Self { bucket, region: region.to_string(), endpoint, config }
     }
 
+    /// Environment variables with which a process that cannot read ours gets the same access, for as long as
+    /// the present credentials last.
+    pub async fn variables(&self) -> Result<Vec<(&'static str, String)>, String> {
+        let credentials = provide(&self.provider()?).await?;
+        let variables = [
+            ("AWS_REGION", Some(self.region.as_str())),
+            ("AWS_ENDPOINT_URL", self.endpoint.as_deref()),
+            ("AWS_ACCESS_KEY_ID", Some(credentials.access_key_id())),
+            ("AWS_SECRET_ACCESS_KEY", Some(credentials.secret_access_key())),
+            ("AWS_SESSION_TOKEN", credentials.session_token()),
+        ];
+        Ok(variables.into_iter().filter_map(|(name, value)| Some((name, value?.into()))).collect())
+    }
+
+    fn provider(&self) -> Result<SharedCredentialsProvider, String> {
+        self.config.credentials_provider().ok_or_else(|| "there is no source of AWS credentials".into())
+    }
+
     pub(super) fn objects(&self, prefix: &str) -> Result<Arc<dyn ObjectStore>, String> {
-        let provider = self.config.credentials_provider().ok_or("there is no source of AWS credentials")?;
+        let provider = self.provider()?;
         let client = ClientOptions::new()
             .with_allow_http(true)
             .with_connect_timeout(Duration::from_secs(3))
@@ -76,6 +95,11 @@ impl S3Access {
     }
 }
 
+async fn provide(provider: &SharedCredentialsProvider) -> Result<Credentials, String> {
+    let advice = "no AWS credentials (set AWS_ACCESS_KEY_ID or AWS_PROFILE)";
+    provider.provide_credentials().await.map_err(|error| format!("{advice}: {}", describe(&error)))
+}
+
 #[derive(Debug)]
 struct RenewedCredentials {
     provider: SharedCredentialsProvider,
@@ -92,11 +116,9 @@ impl CredentialProvider for RenewedCredentials {
         if let Some((credential, _)) = current.as_ref().filter(|(_, renew_at)| now < *renew_at) {
             return Ok(credential.clone());
         }
-        let fresh = self.provider.provide_credentials().await.map_err(|error| {
-            let source =
-                format!("no AWS credentials (set AWS_ACCESS_KEY_ID or AWS_PROFILE): {}", describe(&error));
-            object_store::Error::Generic { store: "S3", source: source.into() }
-        })?;
+        let fresh = provide(&self.provider).await;
+        let fresh =
+            fresh.map_err(|cause| object_store::Error::Generic { store: "S3", source: cause.into() })?;
         let credential = Arc::new(AwsCredential {
             key_id: fresh.access_key_id().into(),
             secret_key: fresh.secret_access_key().into(),

@@ -66,6 +66,12 @@ impl Api {
         self.parse(self.send(self.control(Method::POST, "/v2/sandboxes").json(&body)).await?).await
     }
 
+    /// Its body is a stream of events, with no time limit.
+    pub async fn pull(&self, reference: &str, name: Option<&str>) -> Result<Response> {
+        let request = self.request(Method::POST, "/images/pull").header("X-API-Key", &self.key);
+        self.send(request.json(&json!({ "reference": reference, "name": name }))).await
+    }
+
     /// The sandbox, if it is running.
     pub async fn running(&self, id: &str) -> Result<Sandbox> {
         let sandbox: Sandbox = self.parse(self.send(self.sandbox(Method::GET, id, "")?).await?).await?;

@@ -5,6 +5,7 @@ mod auth;
 mod credentials;
 mod envd;
 mod list;
+mod pull;
 mod session;
 mod terminal;
 
@@ -42,6 +43,14 @@ enum Command {
         url: Option<String>,
         #[arg(long, visible_alias = "key", env = credentials::KEY_VARIABLE, hide_env_values = true)]
         api_key: Option<String>,
+    },
+    /// Have the server import an image from a registry, and print its name
+    Pull {
+        /// Such as python:3.12 or registry.example/team/task:1
+        reference: String,
+        /// What to call it [default: the reference]
+        #[arg(long)]
+        name: Option<String>,
     },
     /// Start a sandbox from a template, image or snapshot, and open a shell in it
     Start {
@@ -109,6 +118,7 @@ async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
     let api = || Api::new(Credentials::load()?);
     match command {
         Command::Auth { url, api_key } => auth::run(url, api_key).await?,
+        Command::Pull { reference, name } => pull::run(&api()?, &reference, name.as_deref(), json).await?,
         Command::Start { name, detach, lifetime } => {
             let api = api()?;
             let sandbox = api.create(&name, lifetime.timeout).await?;

@@ -89,7 +89,8 @@ impl Launcher {
                 "-blockdev",
                 &format!("{file},node-name={name},locking=off,discard=unmap,cache.no-flush=on"),
             );
-            option("-device", &format!("virtio-blk-device,drive={name},werror=report"));
+            // If a drive's server is lost for good, the guest must stop and not carry on after an error.
+            option("-device", &format!("virtio-blk-device,drive={name},werror=stop,rerror=stop"));
         }
         option("-netdev", &format!("tap,id=eth0,ifname={TAP},script=no,downscript=no"));
         let mac = machine::guest_mac();

@@ -1,0 +1,57 @@
+//! `aenv pull`: has the server import an image, and shows how far it has got.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Deserialize;
+
+use crate::api::Api;
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "lowercase")]
+enum Event {
+    Progress {
+        done_bytes: u64,
+        total_bytes: u64,
+    },
+    Done {
+        name: String,
+    },
+    Error {
+        message: String,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+/// Prints the image's name, or with `json` the server's last line.
+pub async fn run(api: &Api, reference: &str, name: Option<&str>, json: bool) -> Result<()> {
+    let mut response = api.pull(reference, name).await?;
+    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+    let mut pending = Vec::new();
+    while let Some(chunk) = response.chunk().await.context("the server has gone; run this again")? {
+        pending.extend_from_slice(&chunk);
+        while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
+            let line: Vec<u8> = pending.drain(..=end).collect();
+            match serde_json::from_slice(&line).context("the server's answer is malformed")? {
+                Event::Progress { done_bytes, total_bytes } => {
+                    bar.set_length(total_bytes);
+                    bar.set_position(done_bytes);
+                }
+                Event::Done { name } => {
+                    bar.finish_and_clear();
+                    return Ok(io::stdout().write_all(&if json {
+                        line
+                    } else {
+                        format!("{name}\n").into()
+                    })?);
+                }
+                Event::Error { message } => bail!(message),
+                Event::Unknown => {}
+            }
+        }
+    }
+    bail!("the server stopped before the import ended; run this again")
+}
