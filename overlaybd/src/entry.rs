@@ -13,7 +13,9 @@ const START_MASK: u64 = (1 << 50) - 1;
 const POSITION_MASK: u64 = (1 << 55) - 1;
 const ZEROED: u64 = 1 << 55;
 /// The longest run of whole blocks that fits the 14-bit length.
-const MAX_LENGTH: u64 = 16383 * SECTOR_SIZE / BLOCK_SIZE * BLOCK_SIZE;
+pub const MAX_LENGTH: u64 = 16383 * SECTOR_SIZE / BLOCK_SIZE * BLOCK_SIZE;
+/// Pads an index.
+pub const FILLER: [u8; ENTRY_SIZE] = (START_MASK as u128).to_le_bytes();
 
 /// What a layer holds for a range of the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

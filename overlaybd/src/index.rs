@@ -2,7 +2,7 @@
 
 use crate::{DATA_START, ENTRY_SIZE, Extent, ExtentMap, Sliceable, Target, entry, overlapping};
 
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 pub enum IndexError {
     #[error("the index has {0} bytes, which is not a whole number of entries")]
     Cut(usize),

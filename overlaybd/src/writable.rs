@@ -103,7 +103,7 @@ impl WritableLayer {
     /// Creates `stem.data` and `stem.index`, which must not exist.
     pub fn create(stem: &Path, disk_size: u64) -> Result<Self, WritableError> {
         let create = |path: PathBuf, flags| {
-            let header = Header { flags, disk_size, version: header::VERSION };
+            let header = Header::new(flags, disk_size);
             let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
             file.and_then(|file| file.write_all_at(&header.encode(), 0).map(|()| file))
                 .map_err(|source| WritableError::Io { action: "create", path, source })
