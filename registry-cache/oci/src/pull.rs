@@ -53,6 +53,7 @@ impl Repository {
         stream::try_unfold(download, |mut download| async move {
             Ok(download.next().await?.map(|piece| (piece, download)))
         })
+        .fuse()
         .boxed()
     }
 }

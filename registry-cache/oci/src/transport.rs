@@ -94,7 +94,8 @@ impl Transport {
             return Ok(client);
         }
         // It fails only if a provider is installed already.
-        _ = rustls::crypto::ring::default_provider().install_default();
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
