@@ -96,6 +96,10 @@ impl Daemon {
     }
 
     async fn upload(self: &Arc<Self>, captured: &Arc<Captured>) -> Result<()> {
+        // Without a permit, so that a slow registry holds up only the snapshots that need it.
+        for layers in &captured.disks {
+            layers.verify(&self.registry).await?;
+        }
         let _permit = self.uploads.acquire().await;
         let (mut stacks, mut disks, mut disk_bytes) = (Vec::new(), Vec::new(), 0);
         for layers in &captured.disks {

@@ -26,6 +26,14 @@ pub enum Error {
     /// Trying again later may help.
     #[error("cannot {action} the store {store}: {cause}")]
     Unavailable { store: String, action: &'static str, cause: String },
+    #[error("cannot read the blob {digest} from {origin}: {cause}")]
+    Origin { origin: String, digest: String, cause: String },
+
+    /// Nothing can be stored on top of this blob.
+    #[error("{origin} gave a false copy of the blob {digest}: {problem}; import it from another source")]
+    FalseOrigin { origin: String, digest: String, problem: String },
+    #[error("cannot use the blob {digest}")]
+    Blob { digest: String, source: aenv_overlaybd::LayerError },
 
     /// Something that a record refers to is gone.
     #[error("{key} is missing from the store")]

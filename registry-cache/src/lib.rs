@@ -13,6 +13,9 @@
 //! The [`Catalogue`] keeps snapshots and their names. Writers always go from right to left in the picture,
 //! so whatever can be reached from a name is complete.
 //!
+//! A layer may instead be a stock overlaybd blob, read from its [`Origin`] until [`Registry::verify`] has
+//! copied it into the store. Only such reads are taken on trust.
+//!
 //! Nothing read from the store or the cache is believed: each record, chunk and cached block is checked
 //! against both its checksum and the identity under which it was asked for.
 
@@ -26,6 +29,7 @@ mod layer;
 mod pack;
 mod registry;
 mod stack;
+mod stock;
 mod store;
 mod write;
 
@@ -37,6 +41,7 @@ pub use ids::{ChunkHash, IdError, LayerId, PackId, SnapshotId};
 pub use layer::{ChunkSlice, Layer};
 pub use registry::Registry;
 pub use stack::Stack;
+pub use stock::{Origin, RemoteBlob};
 pub use store::{S3Access, Store, StoreStats, StoreUrl};
 pub use write::{LayerWriter, WriteStats};
 

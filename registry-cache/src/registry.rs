@@ -13,9 +13,13 @@ use crate::fetch::Fetcher;
 use crate::format::FormatError;
 use crate::layer::locator;
 use crate::layer::record::LayerRecord;
+use crate::pack::Location;
+use crate::stock;
 use crate::store::keys;
 use crate::write::KnownChunks;
-use crate::{BLOCK, Blob, Cache, Catalogue, Error, Layer, LayerId, LayerWriter, Result, Stack, Store};
+use crate::{
+    BLOCK, Blob, Cache, Catalogue, Error, Layer, LayerId, LayerWriter, RemoteBlob, Result, Stack, Store,
+};
 
 /// Layers and stacks kept decoded after their last use. Each is about a thousandth of its data's size.
 const OPEN_LAYERS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -73,6 +77,11 @@ impl Registry {
 
     /// Opens layers, given lowest first, as one disk. Only their records and locators are fetched.
     pub async fn open_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
+        let stack = self.find_stack(ids).await?;
+        self.refresh(&stack).await.map(|()| stack)
+    }
+
+    async fn find_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
         if let Some(stack) = self.shared.stacks.lock().get(ids) {
             return Ok(stack.clone());
         }
@@ -87,11 +96,28 @@ impl Registry {
         if let Some(layer) = self.shared.layers.lock().get(&id) {
             return Ok(layer.clone());
         }
-        let (record, locations) = futures::try_join!(
-            self.load(keys::layer(id), |bytes| LayerRecord::decode(id, bytes)),
-            self.load(keys::locator(id), |bytes| locator::decode(id, bytes)),
-        )?;
-        Ok(self.remember(Layer::new(id, record, locations)?))
+        let loaded = futures::join!(
+            self.load(keys::layer(id), |bytes| AnyRecord::decode(id, bytes)),
+            self.load(keys::locator(id), |bytes| AnyLocator::decode(id, bytes)),
+        );
+        let layer = match (loaded.0?, loaded.1) {
+            (AnyRecord::Chunked(record), Ok(AnyLocator::Chunked(locations))) => {
+                Layer::new(id, record, locations)?
+            }
+            (AnyRecord::Chunked(_), Err(error)) => return Err(error),
+            (AnyRecord::Stock(blob), Ok(AnyLocator::Stock(checksums))) => {
+                let layer = Layer::of_blob(id, blob);
+                layer.stock().map(|stock| stock.set_verified(checksums)).transpose()?;
+                layer
+            }
+            // Whether an unverified layer will do is decided when a stack is opened.
+            (AnyRecord::Stock(blob), Err(_)) => Layer::of_blob(id, blob),
+            (_, Ok(_)) => {
+                let source = FormatError::damaged("the locator of another kind of layer");
+                return Err(Error::Format { key: keys::locator(id), source });
+            }
+        };
+        Ok(self.remember(layer))
     }
 
     /// Stores a small file, such as a VMM's state, as a layer of its own. Blocks, like [`LayerWriter`].
@@ -127,5 +153,34 @@ impl Registry {
             cache.put_record(&key, &bytes);
         }
         Ok(value)
+    }
+}
+
+/// The kinds of layer share their keys, and are told apart by their magic.
+enum AnyRecord {
+    Chunked(LayerRecord),
+    Stock(RemoteBlob),
+}
+
+enum AnyLocator {
+    Chunked(Vec<Location>),
+    Stock(Vec<u64>),
+}
+
+impl AnyRecord {
+    fn decode(id: LayerId, bytes: &[u8]) -> Result<Self, FormatError> {
+        if bytes.starts_with(&stock::record::LAYER.magic) {
+            return stock::record::decode(id, bytes).map(Self::Stock);
+        }
+        LayerRecord::decode(id, bytes).map(Self::Chunked)
+    }
+}
+
+impl AnyLocator {
+    fn decode(id: LayerId, bytes: &[u8]) -> Result<Self, FormatError> {
+        if bytes.starts_with(&stock::record::LOCATOR.magic) {
+            return stock::record::decode_locator(id, bytes).map(Self::Stock);
+        }
+        locator::decode(id, bytes).map(Self::Chunked)
     }
 }

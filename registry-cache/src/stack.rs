@@ -7,6 +7,7 @@ use aenv_overlaybd::{BLOCK_SIZE, Extent, MergedIndex};
 
 use crate::fetch::{Fetcher, Wanted};
 use crate::layer::record::InChunk;
+use crate::stock::Stock;
 use crate::{CacheRead, ChunkSlice, Layer, LayerId, Result};
 
 /// Stored layers seen as one disk. Whatever no layer covers reads as zeros, at any offset.
@@ -43,9 +44,13 @@ impl Stack {
         self.layers.iter().map(|layer| layer.id()).collect()
     }
 
-    /// The size that the top layer states, or 0 with no layers.
+    /// The size that the top layer states. One that states 0 leaves it to those below.
     pub fn disk_size(&self) -> u64 {
-        self.layers.last().map_or(0, |layer| layer.disk_size())
+        self.layers.iter().map(|layer| layer.disk_size()).rfind(|&size| size > 0).unwrap_or(0)
+    }
+
+    pub(crate) fn unverified(&self) -> impl Iterator<Item = &Stock> {
+        self.layers.iter().filter_map(|layer| layer.stock()).filter(|stock| !stock.is_verified())
     }
 
     /// The ascending ranges that hold data. All else is zeros.
@@ -64,9 +69,10 @@ impl Stack {
         self.index.lookup(range.start, range.end).next().is_some()
     }
 
-    /// Where the block at `offset` is stored; `None` if it is zeros.
+    /// Where the block at `offset` is stored; `None` if it is zeros, or is not in a chunk.
     pub fn block_slice(&self, offset: u64) -> Option<ChunkSlice> {
-        self.parts(offset..offset + BLOCK_SIZE).next().map(|Part { layer, extent }| ChunkSlice {
+        let part = self.parts(offset..offset + BLOCK_SIZE).next();
+        part.filter(|part| part.layer.stock().is_none()).map(|Part { layer, extent }| ChunkSlice {
             chunk: layer.chunk(extent.value.chunk),
             location: layer.location(extent.value.chunk),
             offset: extent.value.offset,
@@ -89,8 +95,7 @@ impl Stack {
     /// Reads any range, fetching what the cache lacks. On an error the buffer's contents mean nothing.
     pub async fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let missed = self.copy_cached(offset, buffer);
-        let wanted =
-            missed.iter().map(|part| Wanted { layer: part.layer.clone(), number: part.extent.value.chunk });
+        let wanted = missed.iter().map(|part| Wanted::new(part.layer.clone(), part.extent.value.chunk));
         for (part, chunk) in missed.iter().zip(self.fetcher.fetch(wanted.collect()).await?) {
             let target = part.within(offset, buffer);
             target.copy_from_slice(&chunk[part.extent.value.offset as usize..][..target.len()]);

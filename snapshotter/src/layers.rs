@@ -79,10 +79,17 @@ impl Layers {
         &self.deltas
     }
 
-    /// Stores each delta that is not stored yet, lowest first, and returns a stack that reads the same.
+    /// Copies the blobs that are still read from a registry into the store. [`Self::store`] does this too.
+    pub async fn verify(&self, registry: &Registry) -> Result<()> {
+        Ok(registry.verify(&self.base).await.map(drop)?)
+    }
+
+    /// Stores each delta that is not stored yet, lowest first, and returns a stack that reads the same
+    /// and needs nothing but the store.
     pub async fn store(&self, registry: &Registry, content: &Content) -> Result<(Arc<Stack>, WriteStats)> {
         let Self { mut base, deltas, .. } = self.rebased();
-        let mut total = WriteStats::default();
+        // First, since blocks that equal those below are dropped, and an origin's word for these will not do.
+        let mut total = WriteStats { bytes_stored: registry.verify(&base).await?, ..WriteStats::default() };
         for delta in deltas {
             let store = async || -> Result<Arc<Stack>> {
                 let job = (registry.clone(), base.clone(), delta.clone(), content.clone());

@@ -1,7 +1,7 @@
 //! ZFile: a file cut into blocks that are compressed one by one, so that any range can be read alone.
 //!
 //! ```text
-//! header (512)   blocks, end to end, each with its CRC   table: each block's stored length (4)   trailer (512)
+//! header (512)   blocks, end to end, each with its CRC   their stored lengths (4 each)   trailer (512)
 //! ```
 
 pub(crate) mod record;

@@ -5,13 +5,14 @@ pub(crate) mod record;
 
 use std::sync::atomic::AtomicU64;
 
-use aenv_overlaybd::{Extent, Index};
+use aenv_overlaybd::{BLOCK_SIZE, Extent, Index, SealedLayer, Target};
 use parking_lot::RwLock;
 
 use crate::format::FormatError;
 use crate::pack::Location;
+use crate::stock::Stock;
 use crate::store::keys;
-use crate::{Error, LayerId, Result};
+use crate::{Error, LayerId, RemoteBlob, Result};
 use record::{Chunk, InChunk, LayerRecord};
 
 #[derive(Debug)]
@@ -19,6 +20,8 @@ pub struct Layer {
     id: LayerId,
     record: LayerRecord,
     locations: RwLock<Vec<Location>>,
+    /// For a stock layer, whose pieces are windows of a blob, and which has no chunks or locations.
+    stock: Option<Stock>,
     /// Where the cache last had each chunk, which spares a warm read the cache's index.
     cache_hints: Vec<AtomicU64>,
 }
@@ -35,8 +38,17 @@ pub struct ChunkSlice {
 impl Layer {
     pub(crate) fn new(id: LayerId, record: LayerRecord, locations: Vec<Location>) -> Result<Self> {
         let cache_hints = record.chunks.iter().map(|_| AtomicU64::new(0)).collect();
-        let layer = Self { id, record, locations: RwLock::default(), cache_hints };
+        let layer = Self { id, record, locations: RwLock::default(), stock: None, cache_hints };
         layer.relocate(locations).map(|()| layer)
+    }
+
+    pub(crate) fn of_blob(id: LayerId, blob: RemoteBlob) -> Self {
+        let RemoteBlob { digest, size, layer: SealedLayer { packing, disk_size, index } } = blob;
+        let stock = Stock::new(id, digest, size, packing);
+        let disk_size = disk_size.div_ceil(BLOCK_SIZE).saturating_mul(BLOCK_SIZE);
+        let record = LayerRecord { disk_size, chunks: Vec::new(), pieces: stock.pieces(), index };
+        let cache_hints = record.pieces.iter().map(|_| AtomicU64::new(0)).collect();
+        Self { id, record, locations: RwLock::default(), stock: Some(stock), cache_hints }
     }
 
     pub fn id(&self) -> LayerId {
@@ -53,16 +65,32 @@ impl Layer {
 
     /// The bytes of the disk that this layer supplies, not counting zeroed ones.
     pub fn data_size(&self) -> u64 {
-        self.record.pieces.iter().map(|piece| piece.length).sum()
+        let data = self.index().extents().iter().filter(|extent| extent.value != Target::Zero);
+        data.map(|extent| extent.length).sum()
     }
 
-    /// The compressed size of its chunks, whether or not other layers share them.
+    /// The compressed size of its chunks or its blob, whether or not other layers share them.
     pub fn stored_size(&self) -> u64 {
-        self.locations.read().iter().map(|location| u64::from(location.length)).sum()
+        let chunks = self.locations.read().iter().map(|location| u64::from(location.length)).sum();
+        self.stock().map_or(chunks, |stock| stock.blob_size)
+    }
+
+    /// The digest of its blob, if it is a stock overlaybd layer.
+    pub fn blob_digest(&self) -> Option<&aenv_oci::Digest> {
+        self.stock().map(|stock| &stock.digest)
+    }
+
+    /// False for a stock layer that is still read from its origin.
+    pub fn is_verified(&self) -> bool {
+        self.stock().is_none_or(Stock::is_verified)
+    }
+
+    pub(crate) fn stock(&self) -> Option<&Stock> {
+        self.stock.as_ref()
     }
 
     pub(crate) fn chunk(&self, number: u32) -> Chunk {
-        self.record.chunks[number as usize]
+        self.stock().map_or_else(|| self.record.chunks[number as usize], |stock| stock.chunk(number))
     }
 
     pub(crate) fn location(&self, number: u32) -> Location {

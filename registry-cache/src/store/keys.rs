@@ -30,6 +30,14 @@ pub fn locator(id: LayerId) -> String {
     spread("locators", id)
 }
 
+pub fn origin(id: LayerId) -> String {
+    spread("origins", id)
+}
+
+pub fn blob(digest: &aenv_oci::Digest) -> String {
+    spread("blobs", digest.digest())
+}
+
 pub fn snapshot(id: SnapshotId) -> String {
     spread("snapshots", id)
 }

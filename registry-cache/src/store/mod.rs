@@ -1,6 +1,7 @@
 //! The object store: an S3 bucket or a folder behind one small, counted interface.
 
 pub(crate) mod keys;
+mod large;
 mod s3;
 mod url;
 
@@ -19,6 +20,7 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use large::Upload;
 pub use s3::S3Access;
 pub use url::StoreUrl;
 
@@ -119,7 +121,7 @@ impl Store {
         }
     }
 
-    async fn get_once(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+    pub(crate) async fn get_once(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
         self.counters.requests.fetch_add(1, Relaxed);
         let path = Path::from(key);
         let limit = READ_TIMEOUT + Duration::from_secs(range.as_ref().map_or(0, |r| (r.end - r.start) >> 20));
