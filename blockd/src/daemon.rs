@@ -116,6 +116,7 @@ impl Daemon {
             owner: attachment.owner.clone(),
             on_fault: attachment.on_fault,
             disks: attachment.disk_paths(&self.fuse),
+            writable: attachment.disks.iter().any(|disk| disk.device.volume.is_writable()),
         };
         let pending_snapshots = self.captures.lock().keys().copied().collect();
         Status {

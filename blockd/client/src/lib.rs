@@ -3,11 +3,12 @@
 //! The client starts the daemon when none answers, and asks again when it dies mid-request, so callers see
 //! a restart of blockd as a slow reply.
 
+mod image;
 pub mod protocol;
 
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +45,14 @@ pub enum Error {
     Connection(#[source] io::Error),
     #[error("{0} is not a disk that `aenv-image attach` made")]
     NotAttached(PathBuf),
+    #[error("{0} is read-only, so there is nothing to commit; attach with --writable")]
+    ReadOnly(PathBuf),
+    #[error("{path} is still in use by {by}; unmount it first, so that all of its writes are in the image")]
+    InUse { path: PathBuf, by: String },
+    #[error("cannot open {path}")]
+    Open { path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Store(#[from] aenv_registry_cache::Error),
 }
 
 #[derive(Clone, Debug)]
@@ -99,21 +108,6 @@ impl Client {
     /// Ends the daemon. Its devices stall until another takes over.
     pub async fn exit(&self) -> Result<(), Error> {
         self.call(Request::Exit).await
-    }
-
-    /// Serves a snapshot's root disk to a person, and returns its path.
-    pub async fn attach_image(&self, snapshot: SnapshotId, writable: bool) -> Result<PathBuf, Error> {
-        let owner = format!("attach-{}", SnapshotId::random());
-        let attach = Attach { owner, disks: Some(snapshot), writable, memory: None, on_fault: OnFault::Fail };
-        Ok(self.attach(attach).await?.disks.swap_remove(0))
-    }
-
-    /// Undoes [`Self::attach_image`]. A guest's disk is refused.
-    pub async fn detach_image(&self, path: &Path) -> Result<(), Error> {
-        let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        let mut attachments = self.status().await?.attachments.into_iter();
-        let found = attachments.find(|it| it.on_fault == OnFault::Fail && it.disks.contains(&real));
-        self.detach(&found.ok_or_else(|| Error::NotAttached(path.into()))?.owner).await
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {

@@ -155,4 +155,6 @@ pub struct AttachmentStatus {
     pub owner: String,
     pub on_fault: OnFault,
     pub disks: Vec<PathBuf>,
+    #[serde(default)]
+    pub writable: bool,
 }
