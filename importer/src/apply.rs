@@ -9,14 +9,14 @@ use std::io::Read;
 use crate::archive::{self, Body, Entry, Reader};
 use crate::ext4::{self, Attributes, Filesystem, Ino, Kind, Node, Timestamp};
 
-const WHITEOUT: &[u8] = b".wh.";
+pub(crate) const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 /// AUFS kept its own files under this prefix, and old images still have them.
 const AUFS_METADATA: &[u8] = b".wh..wh.";
 
 const MAX_SYMLINKS: u32 = 255;
 /// As deep as a path of `PATH_MAX` bytes can go.
-const MAX_DEPTH: usize = 2048;
+pub(crate) const MAX_DEPTH: usize = 2048;
 
 /// Why a layer could not be converted.
 #[derive(Debug, thiserror::Error)]
@@ -188,7 +188,7 @@ fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 /// The names of an entry's path, with `..` taken out as text, before any symlink is looked at.
-fn clean(path: &[u8]) -> Vec<&[u8]> {
+pub(crate) fn clean(path: &[u8]) -> Vec<&[u8]> {
     let mut cleaned = Vec::new();
     for name in names(path) {
         match name {
@@ -199,7 +199,7 @@ fn clean(path: &[u8]) -> Vec<&[u8]> {
     cleaned
 }
 
-fn printable(path: &[u8]) -> String {
+pub(crate) fn printable(path: &[u8]) -> String {
     const SHOWN: usize = 300;
     String::from_utf8_lossy(&path[..path.len().min(SHOWN)]).into_owned()
 }

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 
 use crate::Result;
 use crate::apply::apply;
-use crate::archive::{EndMarker, Reader};
+use crate::archive::Reader;
 use crate::ext4::{Disk, Filesystem};
 use crate::source::Layer;
 use crate::stream::with_tar;
@@ -24,11 +24,12 @@ pub(crate) fn convert(
     disk_size: u64,
 ) -> Result<(LayerId, WriteStats)> {
     let mut disk = StoredDisk { below, writer: registry.layer_writer(disk_size, Some(below)) };
-    let end_marker = if layer.descriptor.is_some() { EndMarker::Optional } else { EndMarker::Required };
     with_tar(layer, |tar| {
         let start = if below.layers().is_empty() { Filesystem::format } else { Filesystem::open };
         let mut filesystem = start(&mut disk, disk_size).map_err(|error| layer.error(error))?;
-        apply(&mut filesystem, &mut Reader::new(tar, end_marker)).map_err(|error| layer.error(error))?;
+        let mut tar = Reader::new(tar, layer.end_marker, disk_size);
+        apply(&mut filesystem, &mut tar).map_err(|error| layer.error(error))?;
+        tar.finish().map_err(|error| layer.error(error))?;
         filesystem.commit().map_err(|error| layer.error(error))
     })?;
     Ok(disk.writer.finish()?)

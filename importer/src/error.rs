@@ -3,31 +3,32 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{FilesystemError, LayerError};
+use crate::{ArchiveError, FilesystemError, LayerError, TreeError};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error(
-        "importing from {0} is not supported; use oci:DIR[:TAG], which `skopeo copy` can write, or rootfs:TAR"
-    )]
-    UnsupportedSource(String),
     #[error("{0} is not supported")]
     Unsupported(String),
     #[error("{0}")]
     Invalid(String),
-    #[error("the layout has no tag {tag:?}; its tags are: {known}")]
+    #[error("the source has no tag {tag:?}; its tags are: {known}")]
     NoSuchTag { tag: String, known: String },
     #[error("the image is for {0}, and sandboxes run linux/amd64")]
     Platform(String),
+    #[error("the image needs a name; give it one")]
+    Unnamed(#[source] aenv_registry_cache::NameError),
 
     #[error("cannot read {what}")]
     Read { what: String, source: io::Error },
     #[error("{what} is not valid")]
     Document { what: &'static str, source: serde_json::Error },
-    #[error("{what} is damaged: its digest is {actual}, not {expected}; get the image again")]
-    Digest { what: &'static str, expected: String, actual: String },
+    #[error("cannot read {}", path.display())]
+    Archive { path: PathBuf, source: ArchiveError },
+    /// From a registry, or a wrong digest from any source.
+    #[error(transparent)]
+    Oci(#[from] aenv_oci::Error),
     #[error(
         "{what} ({digest}) is {}: it should have {expected} bytes; get the image again",
         if actual < expected { format!("cut short at {actual} bytes") } else { "too long".into() }
@@ -38,6 +39,10 @@ pub enum Error {
     #[error(transparent)]
     DiskSize(FilesystemError),
 
+    #[error(transparent)]
+    Overlaybd(#[from] crate::overlaybd::Error),
+    #[error(transparent)]
+    Tree(#[from] TreeError),
     #[error("cannot write {}", path.display())]
     Write { path: PathBuf, source: io::Error },
     #[error(transparent)]

@@ -1,12 +1,17 @@
 //! An import from start to end: each layer found or converted, then the snapshot, then its name.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use aenv_oci::{Client, Digest};
 use aenv_registry_cache::{self as store, Disk, LayerId, Name, Registry, RunConfig, Snapshot, WriteStats};
-use oci_spec::image::{Config, Digest};
+use tokio::sync::{Mutex, OnceCell, OwnedMutexGuard};
 
 use crate::convert::{self, convert};
 use crate::digest::Hasher;
 use crate::error::blocking;
-use crate::source::{Image, Layer};
+use crate::progress::{OnProgress, Progress, watch};
+use crate::source::{Image, Layer, Layers};
 use crate::{Error, Result, Source, ext4};
 
 pub const DEFAULT_DISK_SIZE: u64 = 64 << 30;
@@ -19,16 +24,19 @@ pub struct ImportOptions {
     pub user: Option<String>,
     /// In place of the image's own.
     pub workdir: Option<String>,
+    /// For the sources that are in a registry.
+    pub client: Client,
 }
 
 impl Default for ImportOptions {
     fn default() -> Self {
-        Self { disk_size: DEFAULT_DISK_SIZE, user: None, workdir: None }
+        Self { disk_size: DEFAULT_DISK_SIZE, user: None, workdir: None, client: Client::default() }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Imported {
+    pub name: Name,
     pub snapshot: Snapshot,
     /// Lowest first.
     pub layers: Vec<ImportedLayer>,
@@ -51,83 +59,153 @@ impl Imported {
     }
 }
 
-/// Imports an image and points `name` at it. When this returns, the image is durable.
+/// Runs any number of imports at once. Of those that share a layer, one converts it and the others wait.
+pub struct Importer {
+    pub(crate) registry: Registry,
+    pub(crate) options: ImportOptions,
+    ready: OnceCell<()>,
+    /// A lock for each conversion that is under way, by its key.
+    converting: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+}
+
+/// Imports one image and points `name` at it. When this returns, the image is durable.
 pub async fn import(
     registry: &Registry,
     source: &Source,
     name: &Name,
     options: &ImportOptions,
 ) -> Result<Imported> {
-    let disk_size = options.disk_size;
-    ext4::check_disk_size(disk_size).map_err(Error::DiskSize)?;
-    registry.store().check().await?;
-    let source = source.clone();
-    let Image { mut layers, config } = blocking(move || source.load()).await?;
-    if layers.is_empty() {
-        layers.push(Layer::empty());
-    }
-
-    let mut imported: Vec<ImportedLayer> = Vec::new();
-    let mut chain = None;
-    for layer in layers {
-        let next = chain_id(chain.as_ref(), &layer.diff_id);
-        let chain = chain.insert(next);
-        let key = format!("ext4 v{} {disk_size} {chain}", convert::VERSION);
-        let below: Vec<_> = imported.iter().map(|layer| layer.id).collect();
-        imported.push(find_or_convert(registry, &key, &below, layer, disk_size).await?);
-    }
-
-    let disk = Disk { size: disk_size, layers: imported.iter().map(|layer| layer.id).collect() };
-    let snapshot = Snapshot::image(disk, run_config(&config, options));
-    let catalogue = registry.catalogue();
-    catalogue.put_snapshot(&snapshot).await?;
-    if catalogue.name(name).await?.is_none_or(|named| named.snapshot != snapshot.id) {
-        catalogue.set_name(name, snapshot.id).await?;
-    }
-    Ok(Imported { snapshot, layers: imported })
+    Importer::new(registry.clone(), options.clone()).import(source, Some(name), Arc::new(drop)).await
 }
 
-async fn find_or_convert(
-    registry: &Registry,
-    key: &str,
-    below: &[LayerId],
-    layer: Layer,
-    disk_size: u64,
-) -> Result<ImportedLayer> {
-    let diff_id = layer.diff_id.to_string();
-    if let Some(id) = registry.catalogue().conversion(key).await? {
-        match registry.open_layer(id).await {
-            Ok(_) => return Ok(ImportedLayer { id, diff_id, converted: None }),
+impl Importer {
+    pub fn new(registry: Registry, options: ImportOptions) -> Self {
+        Self { registry, options, ready: OnceCell::new(), converting: Mutex::default() }
+    }
+
+    /// Checks the options and the store, once.
+    pub async fn check(&self) -> Result<()> {
+        let check = async || {
+            ext4::check_disk_size(self.options.disk_size).map_err(Error::DiskSize)?;
+            Ok(self.registry.store().check().await?)
+        };
+        self.ready.get_or_try_init(check).await.copied()
+    }
+
+    /// With no `name`, the image gets the one that its source has for it.
+    pub async fn import(&self, source: &Source, name: Option<&Name>, report: OnProgress) -> Result<Imported> {
+        self.check().await?;
+        let (own, client, disk_size) = (source.clone(), self.options.client.clone(), self.options.disk_size);
+        let Image { layers, config, name: inner_name } =
+            blocking(move || own.load(&client, disk_size)).await?;
+        let name = match name {
+            Some(name) => name.clone(),
+            None => {
+                let inner_name = inner_name.filter(|_| source.prefers_inner_name());
+                inner_name
+                    .or_else(|| source.default_name())
+                    .unwrap_or_default()
+                    .parse()
+                    .map_err(Error::Unnamed)?
+            }
+        };
+        let (size, layers) = match layers {
+            Layers::Tars(layers) => (disk_size, self.convert_all(layers, report).await?),
+            Layers::Overlaybd(blobs) => {
+                let disk = blobs.import(&self.registry).await?;
+                let layers = disk.layers.into_iter().map(|layer| ImportedLayer {
+                    id: layer.id,
+                    diff_id: layer.digest.to_string(),
+                    converted: layer.stats,
+                });
+                (disk.size, layers.collect())
+            }
+        };
+
+        let disk = Disk { size, layers: layers.iter().map(|layer| layer.id).collect() };
+        let snapshot = Snapshot::image(disk, self.overridden(config));
+        let catalogue = self.registry.catalogue();
+        catalogue.put_snapshot(&snapshot).await?;
+        if catalogue.name(&name).await?.is_none_or(|named| named.snapshot != snapshot.id) {
+            catalogue.set_name(&name, snapshot.id).await?;
+        }
+        Ok(Imported { name, snapshot, layers })
+    }
+
+    async fn convert_all(&self, mut layers: Vec<Layer>, report: OnProgress) -> Result<Vec<ImportedLayer>> {
+        if layers.is_empty() {
+            layers.push(Layer::empty());
+        }
+        let total_bytes = layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
+        let mut progress = Progress { total_bytes, layers: layers.len(), ..Progress::default() };
+        let mut imported: Vec<ImportedLayer> = Vec::new();
+        let mut chain = None;
+        for layer in layers {
+            progress.layer += 1;
+            report(progress);
+            let layer = watch(layer, progress, report.clone());
+            progress.done_bytes = progress.done_bytes.saturating_add(layer.size);
+
+            let next = chain_id(chain.as_ref(), &layer.diff_id);
+            let key = format!("ext4 v{} {} {}", convert::VERSION, self.options.disk_size, chain.insert(next));
+            let below: Vec<_> = imported.iter().map(|layer| layer.id).collect();
+            imported.push(self.find_or_convert(&key, &below, layer).await?);
+        }
+        report(progress);
+        Ok(imported)
+    }
+
+    async fn find_or_convert(&self, key: &str, below: &[LayerId], layer: Layer) -> Result<ImportedLayer> {
+        let diff_id = layer.diff_id.to_string();
+        // Looked for before the lock too, so that images on a finished base do not queue for it.
+        let mut found = self.find(key).await?;
+        let mut _turn = None;
+        if found.is_none() {
+            _turn = Some(self.wait_for_turn(key).await);
+            found = self.find(key).await?;
+        }
+        if let Some(id) = found {
+            return Ok(ImportedLayer { id, diff_id, converted: None });
+        }
+        tracing::debug!("converting {}", layer.label);
+        let below = self.registry.open_stack(below).await?;
+        let (registry, disk_size) = (self.registry.clone(), self.options.disk_size);
+        let (id, stats) = blocking(move || convert(&registry, &below, &layer, disk_size)).await?;
+        self.registry.catalogue().put_conversion(key, id).await?;
+        Ok(ImportedLayer { id, diff_id, converted: Some(stats) })
+    }
+
+    async fn find(&self, key: &str) -> Result<Option<LayerId>> {
+        let Some(id) = self.registry.catalogue().conversion(key).await? else { return Ok(None) };
+        match self.registry.open_layer(id).await {
+            Ok(_) => Ok(Some(id)),
             // A kept conversion is a hint, and does not keep its layer alive.
-            Err(store::Error::Missing { .. }) => {}
-            Err(error) => return Err(error.into()),
+            Err(store::Error::Missing { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
         }
     }
-    tracing::info!("converting {}", layer.label);
-    let below = registry.open_stack(below).await?;
-    let writer = registry.clone();
-    let (id, stats) = blocking(move || convert(&writer, &below, &layer, disk_size)).await?;
-    registry.catalogue().put_conversion(key, id).await?;
-    Ok(ImportedLayer { id, diff_id, converted: Some(stats) })
+
+    async fn wait_for_turn(&self, key: &str) -> OwnedMutexGuard<()> {
+        let mut converting = self.converting.lock().await;
+        converting.retain(|_, lock| lock.strong_count() > 0);
+        let lock = converting.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        converting.insert(key.into(), Arc::downgrade(&lock));
+        drop(converting);
+        lock.lock_owned().await
+    }
+
+    fn overridden(&self, config: RunConfig) -> RunConfig {
+        let choose =
+            |given: &Option<String>, own| given.clone().or(own).filter(|text: &String| !text.is_empty());
+        RunConfig {
+            env: config.env,
+            user: choose(&self.options.user, config.user),
+            workdir: choose(&self.options.workdir, config.workdir),
+        }
+    }
 }
 
 /// The OCI specification's name for a layer together with all those below it.
 fn chain_id(below: Option<&Digest>, diff_id: &Digest) -> Digest {
-    let Some(below) = below else { return diff_id.clone() };
-    let mut hasher = Hasher::sha256();
-    hasher.update(format!("{below} {diff_id}").as_bytes());
-    hasher.finish()
-}
-
-fn run_config(config: &Config, options: &ImportOptions) -> RunConfig {
-    let variables = config.env().iter().flatten().filter_map(|variable| variable.split_once('='));
-    // Docker writes an empty string for "not set".
-    let choose = |given: &Option<String>, own: &Option<String>| {
-        given.clone().or(own.clone()).filter(|text| !text.is_empty())
-    };
-    RunConfig {
-        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-        user: choose(&options.user, config.user()),
-        workdir: choose(&options.workdir, config.working_dir()),
-    }
+    below.map_or_else(|| diff_id.clone(), |below| Hasher::digest(format!("{below} {diff_id}").as_bytes()))
 }

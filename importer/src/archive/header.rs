@@ -6,18 +6,18 @@ use super::{Error, Result};
 
 pub(super) const HEADER_SIZE: usize = 512;
 
-const NAME: Range<usize> = 0..100;
-const MODE: Range<usize> = 100..108;
-const UID: Range<usize> = 108..116;
-const GID: Range<usize> = 116..124;
-const SIZE: Range<usize> = 124..136;
-const MODIFIED: Range<usize> = 136..148;
-const CHECKSUM: Range<usize> = 148..156;
-const TYPE: usize = 156;
-const LINK: Range<usize> = 157..257;
-const MAGIC: Range<usize> = 257..263;
-const MAJOR: Range<usize> = 329..337;
-const MINOR: Range<usize> = 337..345;
+pub(super) const NAME: Range<usize> = 0..100;
+pub(super) const MODE: Range<usize> = 100..108;
+pub(super) const UID: Range<usize> = 108..116;
+pub(super) const GID: Range<usize> = 116..124;
+pub(super) const SIZE: Range<usize> = 124..136;
+pub(super) const MODIFIED: Range<usize> = 136..148;
+pub(super) const CHECKSUM: Range<usize> = 148..156;
+pub(super) const TYPE: usize = 156;
+pub(super) const LINK: Range<usize> = 157..257;
+pub(super) const MAGIC: Range<usize> = 257..263;
+pub(super) const MAJOR: Range<usize> = 329..337;
+pub(super) const MINOR: Range<usize> = 337..345;
 /// Only in ustar; GNU has other fields here.
 const PREFIX: Range<usize> = 345..500;
 

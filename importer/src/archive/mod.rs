@@ -8,17 +8,24 @@
 mod header;
 mod pax;
 mod sparse;
+mod write;
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::ops::Range;
 
 use header::{HEADER_SIZE, Header};
 use pax::Records;
+pub(crate) use write::Writer;
 
 use crate::ext4::{Attributes, Timestamp};
 
 /// The most that a long name or a set of pax records may take. Go has the same limit.
 const MAX_EXTENSION_SIZE: u64 = 1 << 20;
+const MAX_EXTENSION_HEADERS: u32 = 16;
+/// The largest images in common use have about a million.
+pub(crate) const MAX_ENTRIES: u64 = 10_000_000;
+/// Tar programs fill up the last record, which is 10 KiB unless they are told otherwise.
+const MAX_TRAILER_SIZE: u64 = 64 << 20;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -32,6 +39,10 @@ pub enum Error {
     Malformed(&'static str),
     #[error("the archive has an entry of the unknown type {0:?}")]
     EntryType(char),
+    #[error("the archive unpacks to more than {} MiB, the size of the disk; import with a larger disk size", .0 >> 20)]
+    TooLarge(u64),
+    #[error("the archive has more than 10 million entries")]
+    TooManyEntries,
     #[error("the archive cannot be read or decompressed")]
     Read(#[source] io::Error),
 }
@@ -88,6 +99,10 @@ pub(crate) struct Reader<R> {
     /// What is left of the current entry: content, and then padding up to the next header.
     unread: u64,
     padding: u64,
+    max_size: u64,
+    /// What the headers so far have announced.
+    size: u64,
+    entries: u64,
 }
 
 /// What the headers before an entry's own said about it.
@@ -99,23 +114,42 @@ struct Extensions {
 }
 
 impl<R: Read> Reader<R> {
-    pub fn new(input: R, end_marker: EndMarker) -> Self {
-        Self { input, end_marker, unread: 0, padding: 0 }
+    /// An archive whose content is over `max_size` is refused at the header that says so.
+    pub fn new(input: R, end_marker: EndMarker, max_size: u64) -> Self {
+        Self { input, end_marker, unread: 0, padding: 0, max_size, size: 0, entries: 0 }
     }
 
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         let mut pending: Option<Extensions> = None;
+        let mut extension_headers = 0;
         while let Some(header) = self.next_header()? {
+            let extends = matches!(header.entry_type(), b'L' | b'K' | b'x');
+            self.entries += u64::from(!extends);
+            extension_headers += u32::from(extends);
+            if self.entries > MAX_ENTRIES {
+                return Err(Error::TooManyEntries);
+            }
+            if extension_headers > MAX_EXTENSION_HEADERS {
+                return Err(Error::Malformed("run of extension headers"));
+            }
             match header.entry_type() {
                 b'L' => pending.get_or_insert_default().path = Some(self.long_name(&header)?),
                 b'K' => pending.get_or_insert_default().link = Some(self.long_name(&header)?),
                 b'x' => pending.get_or_insert_default().records = Records::parse(&self.extension(&header)?)?,
                 // Global records (`git archive` leaves its commit in one) and volume labels
-                b'g' | b'V' => self.begin_content(header.size()?),
+                b'g' | b'V' => self.begin_content(header.size()?)?,
                 _ => return self.entry(&header, pending.unwrap_or_default()).map(Some),
             }
         }
         if pending.is_some() { Err(Error::Cut) } else { Ok(None) }
+    }
+
+    /// Reads what follows the last entry, so that a digest or a decompressor's checksum sees all of it.
+    pub fn finish(mut self) -> Result<()> {
+        match io::copy(&mut self.input.by_ref().take(MAX_TRAILER_SIZE), &mut io::sink())? {
+            MAX_TRAILER_SIZE => Err(Error::Malformed("end, with 64 MiB or more after it")),
+            _ => Ok(()),
+        }
     }
 
     fn next_header(&mut self) -> Result<Option<Header>> {
@@ -141,9 +175,11 @@ impl<R: Read> Reader<R> {
         if bytes.iter().all(|&byte| byte == 0) { Ok(()) } else { Err(Error::Malformed("end marker")) }
     }
 
-    fn begin_content(&mut self, size: u64) {
+    fn begin_content(&mut self, size: u64) -> Result<()> {
         self.unread = size;
         self.padding = size.wrapping_neg() % HEADER_SIZE as u64;
+        self.size = self.size.saturating_add(size);
+        if self.size > self.max_size { Err(Error::TooLarge(self.max_size)) } else { Ok(()) }
     }
 
     fn extension(&mut self, header: &Header) -> Result<Vec<u8>> {
@@ -151,7 +187,7 @@ impl<R: Read> Reader<R> {
         if size > MAX_EXTENSION_SIZE {
             return Err(Error::Malformed("extension header, over 1 MiB"));
         }
-        self.begin_content(size);
+        self.begin_content(size)?;
         let mut bytes = vec![0; size as usize];
         self.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -198,7 +234,7 @@ impl<R: Read> Reader<R> {
 
     fn file(&mut self, header: &Header, records: &Records) -> Result<Body> {
         let size = records.number("size")?.map_or_else(|| header.size(), Ok)?;
-        self.begin_content(size);
+        self.begin_content(size)?;
         let map = if header.entry_type() == b'S' {
             // This map's extra blocks are not counted in the entry's size.
             Some(sparse::from_gnu_header(header, &mut self.input)?)
@@ -209,6 +245,16 @@ impl<R: Read> Reader<R> {
             Some(map) => map.into_file(self.unread),
             None => Ok(Body::File { size, stored: std::iter::once(0..size).collect() }),
         }
+    }
+}
+
+impl<R: Read + Seek> Reader<R> {
+    /// Passes over the current entry's content without reading it, and returns where it lies in the input.
+    pub fn skip_content(&mut self) -> Result<Range<u64>> {
+        let start = self.input.stream_position()?;
+        let end = start.saturating_add(std::mem::take(&mut self.unread));
+        self.input.seek(io::SeekFrom::Start(end))?;
+        Ok(start..end)
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::{Error, Result};
 use crate::ext4::Timestamp;
 
-const XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
+pub(super) const XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
 
 /// In their order, because one sparse format repeats its keys.
 #[derive(Default)]

@@ -56,7 +56,7 @@ impl Kind {
     pub(super) const ALL: [Self; 6] =
         [Self::File, Self::Directory, Self::CharacterDevice, Self::BlockDevice, Self::Fifo, Self::Symlink];
 
-    fn mode_bits(self) -> u16 {
+    pub(super) fn mode_bits(self) -> u16 {
         match self {
             Self::File => 0o100_000,
             Self::Directory => 0o040_000,
@@ -83,7 +83,7 @@ impl Timestamp {
         (seconds as u32, self.nanoseconds << 2 | epoch as u32)
     }
 
-    fn decode(low: u32, extra: u32) -> Self {
+    pub(super) fn decode(low: u32, extra: u32) -> Self {
         Self { seconds: i64::from(low as i32) + (i64::from(extra & 3) << 32), nanoseconds: extra >> 2 }
     }
 }

@@ -12,7 +12,8 @@
 //!   has nothing to write after mounting.
 //! - `/lost+found` exists, since `e2fsck` counts its absence as damage.
 //!
-//! This is not a general ext4 editor: it opens only disks that it wrote. Structures follow the kernel's
+//! This is not a general ext4 editor: it opens only disks that it wrote; [`read`] is for the others.
+//! Structures follow the kernel's
 //! `Documentation/filesystems/ext4`, and [`geometry`] has the layout.
 
 mod blocks;
@@ -25,6 +26,7 @@ mod geometry;
 mod groups;
 mod inode;
 mod name_hash;
+pub(crate) mod read;
 mod superblock;
 mod tree;
 mod xattr;

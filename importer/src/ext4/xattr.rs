@@ -9,10 +9,10 @@ use super::field::Fields;
 use super::inode::{Inode, XATTR_SPACE};
 use super::{BLOCK_SIZE, Error, Filesystem, Kind, Result};
 
-const MAGIC: u32 = 0xea02_0000;
+pub(super) const MAGIC: u32 = 0xea02_0000;
 const INODE_HEADER: usize = 4;
-const BLOCK_HEADER: usize = 32;
-const ENTRY_HEADER: usize = 16;
+pub(super) const BLOCK_HEADER: usize = 32;
+pub(super) const ENTRY_HEADER: usize = 16;
 const TABLE_END: usize = 4;
 
 /// A name's prefix, which is stored as this number.

@@ -1,36 +1,47 @@
-//! An OCI image layout: a folder with `index.json`, and blobs named by their digests.
+//! An OCI image layout: `index.json`, and blobs named by their digests.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndex};
+use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor};
 
-use super::manifest::{self, Blobs};
-use super::{Blob, Image, open};
+use super::files::Files;
+use super::manifest::{self, Blobs, Index};
+use super::{Blob, Image};
 use crate::{Error, Result};
 
-struct Layout(PathBuf);
+const INDEX: &str = "index.json";
+/// Docker and containerd keep the whole reference here, and only its tag under the standard key.
+const ANNOTATION_FULL_NAME: &str = "io.containerd.image.name";
 
-impl Blobs for Layout {
-    fn open(&self, digest: &Digest) -> Result<Blob> {
-        // A parsed digest has no slashes, so this stays inside the folder.
-        open(&self.0.join("blobs").join(digest.algorithm().as_ref()).join(digest.digest()))
+impl Blobs for Files {
+    fn open(&self, descriptor: &Descriptor) -> Result<Blob> {
+        // A parsed digest has no slashes, so this stays inside a folder.
+        let digest = descriptor.digest();
+        Ok(Files::open(self, &format!("blobs/{}/{}", digest.algorithm(), digest.digest()))?.0)
     }
 }
 
-pub(super) fn load(dir: &Path, tag: Option<&str>) -> Result<Image> {
-    let path = dir.join("index.json");
-    if dir.is_dir() && !path.exists() {
-        return Err(Error::Invalid(format!("{} is not an OCI layout: it has no index.json", dir.display())));
+pub(super) fn load(files: Files, tag: Option<&str>) -> Result<Image> {
+    if files.path().exists() && !files.has(INDEX) {
+        let hint = match &files {
+            Files::Folder(path) if path.is_file() => "; for a tar of one, use oci-archive:",
+            Files::Archive { .. } if files.has("manifest.json") => "; use docker-archive:",
+            _ => "",
+        };
+        let path = files.path().display();
+        return Err(Error::Invalid(format!("{path} is not an OCI layout: it has no {INDEX}{hint}")));
     }
-    let index: ImageIndex =
-        manifest::parse("index.json", &manifest::read_document("index.json", open(&path)?)?)?;
-    manifest::load(Arc::new(Layout(dir.to_owned())), tagged(index.manifests(), tag)?)
+    let index: Index = manifest::parse(INDEX, &manifest::read_document(INDEX, files.open(INDEX)?.0)?)?;
+    let candidates = tagged(&index.manifests.unwrap_or_default(), tag)?;
+    let chosen = manifest::choose_platform(&candidates)?;
+    let name = names(chosen).find(|name| name.contains([':', '/'])).map(Into::into);
+    let document = files.manifest(chosen)?;
+    Ok(Image { name, ..manifest::load(Arc::new(files), document)? })
 }
 
 /// The manifests that have the tag. With no tag given, that is the only tag there is, or else `latest`.
 fn tagged(manifests: &[Descriptor], tag: Option<&str>) -> Result<Vec<Descriptor>> {
-    let mut tags: Vec<_> = manifests.iter().filter_map(tag_of).collect();
+    let mut tags: Vec<_> = manifests.iter().filter_map(|manifest| names(manifest).next()).collect();
     tags.sort_unstable();
     tags.dedup();
     let wanted = match (tag, &tags[..]) {
@@ -38,13 +49,23 @@ fn tagged(manifests: &[Descriptor], tag: Option<&str>) -> Result<Vec<Descriptor>
         (Some(tag), _) | (None, &[tag]) => tag,
         (None, _) => "latest",
     };
-    if !tags.contains(&wanted) {
-        let known = if tags.is_empty() { "none".into() } else { tags.join(", ") };
-        return Err(Error::NoSuchTag { tag: wanted.into(), known });
+    let found: Vec<_> =
+        manifests.iter().filter(|manifest| names(manifest).any(|name| name == wanted)).collect();
+    let known = || if tags.is_empty() { "none".into() } else { tags.join(", ") };
+    match found.first() {
+        None => Err(Error::NoSuchTag { tag: wanted.into(), known: known() }),
+        Some(first) if found.iter().any(|other| names(other).next() != names(first).next()) => {
+            Err(Error::Invalid(format!(
+                "several images have the tag {wanted:?}; give one of these as the tag: {}",
+                known()
+            )))
+        }
+        Some(_) => Ok(found.into_iter().cloned().collect()),
     }
-    Ok(manifests.iter().filter(|manifest| tag_of(manifest) == Some(wanted)).cloned().collect())
 }
 
-fn tag_of(manifest: &Descriptor) -> Option<&str> {
-    manifest.annotations().as_ref()?.get(ANNOTATION_REF_NAME).map(String::as_str)
+/// The fullest first.
+fn names(manifest: &Descriptor) -> impl Iterator<Item = &str> {
+    let annotation = |key| manifest.annotations().as_ref()?.get(key).map(String::as_str);
+    [ANNOTATION_FULL_NAME, ANNOTATION_REF_NAME].into_iter().filter_map(annotation)
 }

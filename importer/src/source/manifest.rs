@@ -1,55 +1,66 @@
 //! From indexes to a manifest, its configuration and its layers, wherever the blobs are kept. OCI's and
-//! Docker's documents have the same shape, so media types are not looked at.
+//! Docker's documents have the same shape, so they are told apart by their fields and not by media types.
 
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use oci_spec::image::{Arch, Descriptor, Digest, ImageConfiguration, ImageManifest, Os};
+use aenv_oci::MAX_MANIFEST_SIZE;
+use aenv_registry_cache::Origin;
+use oci_spec::image::{Descriptor, ImageManifest};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Blob, Image, Layer};
+use super::configuration::{self, Configuration, runs_here};
+use super::{Blob, Image, Layer, Layers, Overlaybd};
+use crate::archive::EndMarker;
 use crate::digest::{Hasher, Hashing};
+use crate::overlaybd::is_overlaybd;
 use crate::{Error, Result};
 
-/// Registries commonly refuse manifests over 4 MiB; a configuration with a long history can be larger.
-const MAX_DOCUMENT_SIZE: u64 = 16 << 20;
 const MAX_NESTED_INDEXES: usize = 8;
+const MANIFEST: &str = "the manifest";
 
-/// Marks a layer that is overlaybd data, not a tar of files.
-const OVERLAYBD_ANNOTATION: &str = "containerd.io/snapshot/overlaybd/blob-digest";
-
-pub(super) trait Blobs: Send + Sync {
+pub(crate) trait Blobs: Send + Sync {
     /// The caller checks what it reads against the digest.
-    fn open(&self, digest: &Digest) -> Result<Blob>;
+    fn open(&self, descriptor: &Descriptor) -> Result<Blob>;
+
+    /// A manifest or an index, checked. Registries keep those apart from blobs.
+    fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
+        fetch(MANIFEST, descriptor, self.open(descriptor)?)
+    }
+
+    /// Where another process can read the blobs later, if there is such a place.
+    fn origin(&self) -> Option<Origin> {
+        None
+    }
 }
 
 #[derive(Deserialize)]
-struct MaybeIndex {
-    manifests: Option<Vec<Descriptor>>,
+pub(super) struct Index {
+    /// `None` if the document is a manifest.
+    pub manifests: Option<Vec<Descriptor>>,
 }
 
-/// The linux/amd64 image among `candidates`, which may be manifests or indexes.
-pub(super) fn load(blobs: Arc<dyn Blobs>, mut candidates: Vec<Descriptor>) -> Result<Image> {
+/// The linux/amd64 image that `document`, a manifest or an index, leads to.
+pub(super) fn load(blobs: Arc<dyn Blobs>, mut document: Vec<u8>) -> Result<Image> {
     for _ in 0..MAX_NESTED_INDEXES {
-        let document = fetch(&*blobs, "the manifest", choose_platform(&candidates)?)?;
-        match parse::<MaybeIndex>("the manifest", &document)?.manifests {
-            Some(manifests) => candidates = manifests,
-            None => return image(blobs, &parse("the manifest", &document)?),
+        match parse::<Index>(MANIFEST, &document)?.manifests {
+            Some(candidates) => document = blobs.manifest(choose_platform(&candidates)?)?,
+            None => return image(blobs, &parse(MANIFEST, &document)?),
         }
     }
     Err(Error::Invalid(format!("the image has more than {MAX_NESTED_INDEXES} indexes inside one another")))
 }
 
-fn choose_platform(candidates: &[Descriptor]) -> Result<&Descriptor> {
-    let platforms =
-        || candidates.iter().filter_map(|candidate| Some((candidate, candidate.platform().as_ref()?)));
+pub(super) fn choose_platform(candidates: &[Descriptor]) -> Result<&Descriptor> {
+    let images = || candidates.iter().filter(|candidate| !is_attachment(candidate));
+    let platforms = || images().filter_map(|image| Some((image, image.platform().as_ref()?)));
     platforms()
-        .filter(|(_, platform)| runs_here(platform.os(), platform.architecture()))
+        .filter(|(_, platform)| runs_here(&platform.os().to_string(), &platform.architecture().to_string()))
         // No variant, or the lowest, runs on the most CPUs.
         .min_by_key(|(_, platform)| platform.variant())
-        .map(|(candidate, _)| candidate)
-        .or_else(|| candidates.iter().find(|candidate| candidate.platform().is_none()))
+        .map(|(image, _)| image)
+        .or_else(|| images().find(|image| image.platform().is_none()))
         .ok_or_else(|| {
             let found: Vec<_> =
                 platforms().map(|(_, found)| format!("{}/{}", found.os(), found.architecture())).collect();
@@ -61,44 +72,44 @@ fn choose_platform(candidates: &[Descriptor]) -> Result<&Descriptor> {
         })
 }
 
-fn runs_here(os: &Os, architecture: &Arch) -> bool {
-    *os == Os::Linux && *architecture == Arch::Amd64
+/// An attestation, a signature or the like, listed beside the image that it is about.
+fn is_attachment(entry: &Descriptor) -> bool {
+    let image_types =
+        ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
+    entry.annotations().as_ref().is_some_and(|keys| keys.contains_key("vnd.docker.reference.type"))
+        || entry.platform().is_none()
+            && entry.artifact_type().as_ref().is_some_and(|kind| !image_types.contains(&kind.as_ref()))
 }
 
 fn image(blobs: Arc<dyn Blobs>, manifest: &ImageManifest) -> Result<Image> {
-    let what = "the image's configuration";
-    let configuration: ImageConfiguration = parse(what, &fetch(&*blobs, what, manifest.config())?)?;
-    if !runs_here(configuration.os(), configuration.architecture()) {
-        return Err(Error::Platform(format!("{}/{}", configuration.os(), configuration.architecture())));
+    let document = fetch(configuration::WHAT, manifest.config(), blobs.open(manifest.config())?)?;
+    let configuration = Configuration::parse(&document)?;
+    if is_overlaybd(manifest.layers()) {
+        let layers = Layers::Overlaybd(Overlaybd::Image(manifest.layers().clone(), blobs));
+        return Ok(Image { layers, config: configuration.run_config(), name: None });
     }
-    let (descriptors, diff_ids) = (manifest.layers(), configuration.rootfs().diff_ids());
-    if descriptors.len() != diff_ids.len() {
-        let (listed, described) = (descriptors.len(), diff_ids.len());
-        return Err(Error::Invalid(format!(
-            "the manifest has {listed} layers, but the configuration {described}"
-        )));
-    }
+    let diff_ids = configuration.diff_ids(manifest.layers().len())?;
 
     let mut layers = Vec::new();
-    for (descriptor, diff_id) in descriptors.iter().zip(diff_ids) {
-        if descriptor.annotations().as_ref().is_some_and(|keys| keys.contains_key(OVERLAYBD_ANNOTATION)) {
-            return Err(Error::Unsupported("an image in overlaybd or turboOCI form".into()));
+    for (descriptor, diff_id) in manifest.layers().iter().zip(diff_ids) {
+        if descriptor.media_type().as_ref().ends_with("+encrypted") {
+            return Err(Error::Unsupported("an image with encrypted layers".into()));
         }
-        let (blobs, digest) = (blobs.clone(), descriptor.digest().clone());
+        let (blobs, own) = (blobs.clone(), descriptor.clone());
         layers.push(Layer {
-            label: format!("layer {} ({digest})", layers.len() + 1),
-            diff_id: diff_id
-                .parse()
-                .map_err(|_| Error::Invalid(format!("{diff_id:?} in {what} is not a digest")))?,
+            label: format!("layer {} ({})", layers.len() + 1, descriptor.digest()),
+            diff_id,
             descriptor: Some(descriptor.clone()),
-            open: Box::new(move || blobs.open(&digest)),
+            size: descriptor.size(),
+            end_marker: EndMarker::Optional,
+            open: Box::new(move || blobs.open(&own)),
         });
     }
-    Ok(Image { layers, config: configuration.config().clone().unwrap_or_default() })
+    Ok(Image { layers: Layers::Tars(layers), config: configuration.run_config(), name: None })
 }
 
-fn fetch(blobs: &dyn Blobs, what: &'static str, descriptor: &Descriptor) -> Result<Vec<u8>> {
-    let mut blob = Hashing::new(blobs.open(descriptor.digest())?, Hasher::like(descriptor.digest())?);
+fn fetch(what: &'static str, descriptor: &Descriptor, blob: Blob) -> Result<Vec<u8>> {
+    let mut blob = Hashing::new(blob, Hasher::like(descriptor.digest())?);
     let document = read_document(what, &mut blob)?;
     check_blob(what, descriptor, blob)?;
     Ok(document)
@@ -110,13 +121,13 @@ pub(crate) fn check_blob<R>(what: &'static str, descriptor: &Descriptor, blob: H
         let digest = descriptor.digest().to_string();
         return Err(Error::Size { what, digest, expected: descriptor.size(), actual: blob.length });
     }
-    blob.hasher.verify(what, descriptor.digest())
+    Ok(blob.hasher.verify(what, descriptor.digest())?)
 }
 
 pub(super) fn read_document(what: &str, input: impl Read) -> Result<Vec<u8>> {
     let mut document = Vec::new();
-    match input.take(MAX_DOCUMENT_SIZE + 1).read_to_end(&mut document) {
-        Ok(length) if length as u64 > MAX_DOCUMENT_SIZE => Err(io::Error::other("it is over 16 MiB")),
+    match input.take(MAX_MANIFEST_SIZE as u64 + 1).read_to_end(&mut document) {
+        Ok(length) if length > MAX_MANIFEST_SIZE => Err(io::Error::other("it is over 16 MiB")),
         result => result.map(|_| document),
     }
     .map_err(|source| Error::Read { what: what.into(), source })

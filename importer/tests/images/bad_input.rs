@@ -66,7 +66,8 @@ fn a_damaged_rootfs_is_noticed_without_a_digest() {
         (flipped(layer(), 2560), "wrong checksum"),
         (wiped, "end marker"),
         (noise(3, 5000), "not a tar"),
-        (b"\xfd7zXZ\0".into(), "xz is not supported"),
+        (b"\xfd7zXZ\0".into(), "cut short"),
+        ([layer(), vec![0; 65 << 20]].concat(), "64 MiB or more after it"),
     ] {
         rig.assert_refused(&rig.rootfs(&bytes), cause);
     }
@@ -90,7 +91,8 @@ fn an_impossible_entry_is_named() {
         (vec![file("a", "").xattr("system.posix_acl_access", "nonsense")], "access control list"),
         (vec![file("a", "").pax("uid", "5000000000")], "bad owner"),
         (vec![file("a", "").pax("comment", vec![b'x'; 2 << 20])], "over 1 MiB"),
-        (vec![file("a", "").pax("size", u64::MAX.to_string())], "16 TiB"),
+        (vec![file("a", "").pax("size", u64::MAX.to_string())], "unpacks to more than 64 MiB"),
+        (vec![file("s", "").pax("GNU.sparse.size", u64::MAX.to_string())], "16 TiB"),
         (vec![sparse("5,1,0,1")], "sparse map"),
         (vec![sparse("8,2")], "sparse map"),
         (vec![node(EntryType::new(b'M'), "a")], "unknown type 'M'"),
@@ -112,6 +114,9 @@ fn a_bad_description_is_named() {
     refused(|layout| layout.config["os"] = "windows".into(), "windows/amd64");
     refused(|layout| layout.config["architecture"] = "arm64".into(), "linux/arm64");
     refused(|layout| layout.config["rootfs"] = 1.into(), "configuration is not valid");
+    refused(|layout| layout.config = serde_json::json!({}), "not a container image");
+    refused(|layout| layout.config["padding"] = " ".repeat(17 << 20).into(), "over 16 MiB");
+    refused(|layout| layout.layers[0]["mediaType"] = "a/b.tar+gzip+encrypted".into(), "encrypted layers");
     refused(|layout| layout.layers.clear(), "the manifest has 0 layers");
     refused(|layout| layout.layers[0]["digest"] = "sha256:../../index.json".into(), "manifest is not valid");
     refused(|layout| fs::remove_file(layout.path_of(&layout.layers[0])).unwrap(), "No such file");

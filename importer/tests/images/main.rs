@@ -5,9 +5,11 @@
 
 mod bad_input;
 mod exactness;
+mod export;
 mod layers;
 mod layout;
 mod random;
 mod rig;
+mod sources;
 mod storage;
 mod tree;

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_importer::{ImportOptions, Imported, Source, export_raw, import};
-use aenv_registry_cache::{Disk, Registry, Store, describe};
+use aenv_importer::{Destination, Exported, ImportOptions, Imported, Source, export_oci, export_raw, import};
+use aenv_registry_cache::{Disk, LayerId, Registry, RunConfig, Store, describe};
 use futures::TryStreamExt;
 use tempfile::{TempDir, TempPath};
 use tokio::runtime::Runtime;
@@ -70,6 +70,24 @@ impl Rig {
         path
     }
 
+    /// To a layout, as `latest`.
+    pub fn export(&self, disk: &Disk, dir: &Path) -> aenv_importer::Result<Exported> {
+        let to = Destination::Layout { dir: dir.into(), tag: "latest".into() };
+        self.runtime
+            .block_on(async { export_oci(&self.registry().await, disk, &RunConfig::default(), &to).await })
+    }
+
+    pub fn store_disk(&self, bytes: &[u8]) -> Disk {
+        let size = bytes.len() as u64;
+        Disk { size, layers: vec![self.store_layer(size, 0, bytes)] }
+    }
+
+    pub fn store_layer(&self, disk_size: u64, offset: u64, bytes: &[u8]) -> LayerId {
+        let mut writer = self.runtime.block_on(self.registry()).layer_writer(disk_size, None);
+        writer.write(offset, bytes).unwrap();
+        writer.finish().unwrap().0
+    }
+
     fn try_import(&self, source: &Source) -> aenv_importer::Result<Imported> {
         let name = "test".parse().unwrap();
         self.runtime.block_on(async { import(&self.registry().await, source, &name, &self.options).await })
@@ -92,7 +110,7 @@ pub fn read_file(disk: &Path, path: &str) -> String {
 }
 
 /// Debian leaves `sbin` out of a user's PATH.
-fn system_tool(program: &str) -> Command {
+pub fn system_tool(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap())).env("LC_ALL", "C");
     command

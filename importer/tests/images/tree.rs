@@ -10,6 +10,8 @@ use std::time::{Duration, SystemTime};
 use crate::layout::Layout;
 use crate::rig::{Mounted, Rig, run};
 
+type Tree = BTreeMap<PathBuf, Node>;
+
 #[derive(Debug, PartialEq)]
 struct Node {
     mode: u32,
@@ -24,32 +26,53 @@ struct Node {
     first_name: PathBuf,
 }
 
-/// Imports the layers, has e2fsck check each, and compares the trees. Returns the import, mounted.
+/// Imports the layers, has e2fsck check each, and compares the trees; then the same for an export of the
+/// result. Returns the import, mounted.
 pub fn assert_same_as_umoci(tars: &[Vec<u8>]) -> Mounted {
     let rig = Rig::with_disk_size(4 << 30);
     let layout = Layout::of(tars);
-    let mounted = Mounted::new(&rig.checked_disk(&rig.import(&layout.source())), "ro");
+    let image = rig.import(&layout.source());
+    let mounted = Mounted::new(&rig.checked_disk(&image), "ro");
 
-    let unpacked = rig.dir.path().join("umoci");
     let started = SystemTime::now() - Duration::from_secs(60);
-    // The umask decides the mode of the directories that no entry describes.
-    let unpack = r#"umask 022 && umoci raw unpack --image "$0:latest" "$1""#;
-    run(Command::new("sh").args(["-c", unpack]).arg(layout.dir.path()).arg(&unpacked));
-
+    let mut unpacked = unpack(layout.dir.path());
     let mut ours = read_tree(mounted.path());
-    for (path, mut expected) in read_tree(&unpacked) {
-        let mut actual = ours.remove(&path).unwrap_or_else(|| panic!("{path:?} is missing"));
-        // umoci leaves the time of the unpacking on those directories, and on their parents.
-        if expected.modified.is_some_and(|time| (started..=SystemTime::now()).contains(&time)) {
-            (expected.modified, actual.modified) = (None, None);
+    for (path, node) in &mut unpacked {
+        // umoci leaves the time of the unpacking on directories that no entry describes, and on their parents.
+        if node.modified.is_some_and(|time| (started..=SystemTime::now()).contains(&time)) {
+            node.modified = None;
+            ours.entry(path.clone()).and_modify(|node| node.modified = None);
         }
-        assert_eq!(actual, expected, "{path:?}");
     }
-    assert!(ours.is_empty(), "umoci has none of {:?}", ours.keys());
+    assert_same(ours, unpacked);
+
+    let exported = rig.dir.path().join("exported");
+    rig.export(&image.snapshot.disks[0], &exported).unwrap();
+    assert_unpacks_to(&exported, mounted.path());
     mounted
 }
 
-fn read_tree(root: &Path) -> BTreeMap<PathBuf, Node> {
+pub fn assert_unpacks_to(layout: &Path, root: &Path) {
+    assert_same(read_tree(root), unpack(layout));
+}
+
+fn assert_same(mut mounted: Tree, unpacked: Tree) {
+    for (path, node) in unpacked {
+        assert_eq!(mounted.remove(&path), Some(node), "{path:?}");
+    }
+    assert!(mounted.is_empty(), "umoci has none of {:?}", mounted.keys());
+}
+
+fn unpack(layout: &Path) -> Tree {
+    let dir = tempfile::tempdir().unwrap();
+    let root = dir.path().join("root");
+    // The umask decides the mode of the directories that no entry describes.
+    let unpack = r#"umask 022 && umoci raw unpack --image "$0:latest" "$1""#;
+    run(Command::new("sh").args(["-c", unpack]).arg(layout).arg(&root));
+    read_tree(&root)
+}
+
+fn read_tree(root: &Path) -> Tree {
     let mut tree = BTreeMap::new();
     let mut first_names = HashMap::new();
     let mut pending = vec![PathBuf::new()];

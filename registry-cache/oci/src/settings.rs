@@ -42,7 +42,8 @@ impl Settings {
             let value = env::var(name).unwrap_or_default();
             value.split([',', ' ']).filter(|item| !item.is_empty()).map(Into::into).collect()
         };
-        let docker_config = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+        // Absolute, because stored settings are used by other processes.
+        let docker_config = env::var_os("DOCKER_CONFIG").and_then(|dir| std::path::absolute(dir).ok());
         Ok(Self {
             insecure: list("AENV_INSECURE_REGISTRIES"),
             mirrors: list("AENV_REGISTRY_MIRRORS").iter().map(|text| text.parse()).collect::<Result<_>>()?,

@@ -21,11 +21,28 @@ pub struct Common {
 }
 
 /// A command's result, for programs and for people.
+#[derive(Debug)]
 pub struct Report {
     pub json: Value,
     pub text: Text,
 }
 
+impl Report {
+    /// For a command that has printed its own output.
+    pub fn printed() -> Self {
+        Self { json: Value::Null, text: Text::Nothing }
+    }
+}
+
+/// A failure that still has a report to print.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}")]
+pub struct PartlyDone {
+    pub report: Report,
+    pub problem: String,
+}
+
+#[derive(Debug)]
 pub enum Text {
     Nothing,
     Line(String),
@@ -44,12 +61,11 @@ pub async fn run(
     common: Common,
     command: impl AsyncFnOnce(Settings) -> Result<Report>,
 ) -> ExitCode {
-    // Progress is for people who are watching.
-    aenv_settings::init_logging(if io::stderr().is_terminal() { "warn,aenv_importer=info" } else { "warn" });
+    aenv_settings::init_logging("warn");
     aenv_settings::share_files_with_group();
     let outcome = async {
         let report = command(common.settings.resolve()?).await?;
-        match print(report, common.json) {
+        match print(&report, common.json) {
             // The reader has what it wanted, as `head` does.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             printed => anyhow::Ok(printed?),
@@ -58,6 +74,9 @@ pub async fn run(
     match outcome.await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            if let Some(PartlyDone { report, .. }) = error.downcast_ref() {
+                _ = print(report, common.json);
+            }
             eprintln!("{program}: {}", describe(error.as_ref()));
             ExitCode::FAILURE
         }
@@ -68,12 +87,12 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
-fn print(report: Report, json: bool) -> io::Result<()> {
+fn print(report: &Report, json: bool) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    if json {
+    if json && !report.json.is_null() {
         return writeln!(stdout, "{:#}", report.json);
     }
-    match report.text {
+    match &report.text {
         Text::Nothing => Ok(()),
         Text::Line(line) => writeln!(stdout, "{line}"),
         Text::Fields(fields) => {
@@ -82,7 +101,7 @@ fn print(report: Report, json: bool) -> io::Result<()> {
         }
         Text::Table { heading, rows } if stdout.is_terminal() => {
             let mut table = Table::new();
-            table.load_style(presets::NOTHING).set_header(heading).add_rows(rows);
+            table.load_style(presets::NOTHING).set_header(*heading).add_rows(rows);
             table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
             writeln!(stdout, "{}", table.trim_fmt())
         }

@@ -1,8 +1,7 @@
-//! Writes a stored disk out.
+//! Exports a disk block for block.
 
-use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -23,13 +22,12 @@ pub async fn export_raw(registry: &Registry, disk: &Disk, path: &Path) -> Result
         return Err(failed(io::Error::other("it exists and is not a regular file")));
     }
     let stack = registry.open_stack(&disk.layers).await?;
+    registry.verify(&stack).await?;
 
     // Through a symlink, as any other write would go.
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".aenv-export").permissions(Permissions::from_mode(0o644));
     let (file, temporary) =
-        builder.tempfile_in(target.parent().unwrap_or(&target)).map_err(failed)?.into_parts();
+        super::temporary_file(target.parent().unwrap_or(&target)).map_err(failed)?.into_parts();
     file.set_len(disk.size).map_err(failed)?;
     let file = Arc::new(file);
 

@@ -1,0 +1,139 @@
+//! Every way of packing one image gives the same disk.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Command;
+
+use aenv_importer::Source;
+use serde_json::json;
+
+use crate::layers::{file, noise, symlink, tar};
+use crate::layout::{Layout, gzip};
+use crate::rig::{Mounted, Rig, read_file, run};
+
+/// With an empty layer and a repeated one.
+fn layers() -> Vec<Vec<u8>> {
+    let repeated = tar([file("a", "again")]);
+    vec![repeated.clone(), tar([file("a", noise(1, 300_000))]), tar([]), repeated]
+}
+
+fn compressions(bytes: &[u8]) -> [Vec<u8>; 5] {
+    let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
+    bzip2.write_all(bytes).unwrap();
+    let (zstd, xz) = (zstd::encode_all(bytes, 1).unwrap(), liblzma::encode_all(bytes, 0).unwrap());
+    [bytes.into(), gzip(bytes), zstd, xz, bzip2.finish().unwrap()]
+}
+
+fn source(kind: &str, path: &Path) -> Source {
+    format!("{kind}:{}", path.display()).parse().unwrap()
+}
+
+#[test]
+fn skopeos_archives_are_read_compressed_or_not_and_refused_when_cut() {
+    let layout = Layout::of(&layers());
+    let expected = Rig::new().import(&layout.source()).snapshot;
+    for (kind, other) in [("oci-archive", "docker-archive"), ("docker-archive", "oci-archive")] {
+        let path = layout.dir.path().join(kind);
+        let (from, to) = (layout.source().to_string(), format!("{kind}:{}:team/app:1", path.display()));
+        run(Command::new("skopeo").args(["--insecure-policy", "copy", &from, &to]));
+        Rig::new().assert_refused(&source(other, &path), &format!("use {kind}:"));
+        for bytes in compressions(&fs::read(&path).unwrap()) {
+            let rig = Rig::new();
+            fs::write(&path, &bytes[..bytes.len() / 2]).unwrap();
+            rig.assert_refused(&source(kind, &path), "cut short");
+            fs::write(&path, bytes).unwrap();
+            assert_eq!(rig.import(&source(kind, &path)).snapshot, expected);
+        }
+    }
+}
+
+#[test]
+fn a_docker_archive_of_several_images_needs_a_tag() {
+    let (rig, layout) = (Rig::new(), Layout::of(&layers()));
+    let paths = ["0/layer.tar", "1/layer.tar", "2/layer.tar", "3/layer.tar"];
+    let manifest = json!([
+        { "Config": "c.json", "RepoTags": ["app:1"], "Layers": paths },
+        { "Config": "c.json", "RepoTags": ["swapped:1"], "Layers": [paths[1], paths[0], paths[2], paths[3]] },
+        { "Config": "c.json", "RepoTags": ["outside:1"], "Layers": ["out", "out", "out", "out"] },
+    ]);
+    let stored = paths.iter().zip(layers()).take(3).map(|(path, layer)| file(path, gzip(&layer)));
+    let archive = tar(stored.chain([
+        symlink(paths[3], "../0/layer.tar"),
+        symlink("out", "/etc/passwd"),
+        file("./c.json", layout.config.to_string()),
+        file("./manifest.json", manifest.to_string()),
+    ]));
+    let path = rig.dir.path().join("saved.tar");
+    fs::write(&path, archive).unwrap();
+
+    let tagged = |tag: Option<&str>| Source::DockerArchive { path: path.clone(), tag: tag.map(Into::into) };
+    rig.assert_refused(&tagged(None), "its tags are: app:1, swapped:1");
+    rig.assert_refused(&tagged(Some("app")), "no tag \"app\"");
+    rig.assert_refused(&tagged(Some("swapped:1")), "uncompressed tar is damaged");
+    rig.assert_refused(&tagged(Some("outside:1")), "has no \"out\"");
+    let imported = rig.import(&tagged(Some("docker.io/library/app:1")));
+    assert_eq!(imported.snapshot, Rig::new().import(&layout.source()).snapshot);
+}
+
+#[test]
+fn a_layer_may_have_any_compression_that_docker_reads() {
+    let layer = tar([file("a", noise(1, 100_000))]);
+    let expected = Rig::new().import_layers(std::slice::from_ref(&layer)).snapshot;
+    for blob in compressions(&layer) {
+        let mut layout = Layout::of(&[]);
+        layout.push(&layer, &blob);
+        layout.publish();
+        assert_eq!(Rig::new().import(&layout.source()).snapshot, expected);
+    }
+}
+
+#[test]
+fn attestations_and_odd_configurations_do_not_get_in_the_way() {
+    let mut layout = Layout::of(&layers());
+    let expected = Rig::new().import(&layout.source()).snapshot;
+    layout.config["config"] = json!({ "Env": null, "Cmd": "sh", "Volumes": [], "User": "" });
+    layout.config["history"] = json!(null);
+    let mut attestation = layout.blob("manifest.v1+json", b"not an image");
+    attestation["annotations"] = json!({ "vnd.docker.reference.type": "attestation-manifest" });
+    let mut signature = layout.blob("manifest.v1+json", b"nor this");
+    signature["artifactType"] = "application/vnd.dev.sigstore.bundle.v0.3+json".into();
+    let index = json!({ "schemaVersion": 2, "manifests": [attestation, signature, layout.manifest()] });
+    layout.tag(&[("latest", layout.blob("index.v1+json", index.to_string().as_bytes()))]);
+    assert_eq!(Rig::new().import(&layout.source()).snapshot, expected);
+}
+
+#[test]
+fn an_image_may_have_as_many_layers_as_docker_allows() {
+    let layer = |index: usize| tar([file("last", index.to_string()), file(format!("d/{index}"), "x")]);
+    let rig = Rig::with_disk_size(64 << 20);
+    rig.assert_refused(&Layout::of(&vec![layer(0); 256]).source(), "256 layers, and the limit is 255");
+    let disk = rig.checked_disk(&rig.import_layers(&(0..127).map(layer).collect::<Vec<_>>()));
+    assert_eq!(["/last", "/d/0", "/d/126"].map(|path| read_file(&disk, path)), ["126", "x", "x"]);
+}
+
+/// Dense, so that it takes sizes past 32 bits through the tar, the extents and the inode.
+#[test]
+#[ignore = "needs root"]
+fn a_file_may_be_over_4_gib() {
+    const PIECE: usize = 64 << 20;
+    const PIECES: u64 = 65;
+    let size = PIECES * PIECE as u64 + 512;
+    let header = tar([file("large", "").pax("size", size.to_string())]);
+    let frame = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    let mut blob = frame(&header[..header.len() - 1024]);
+    blob.extend(frame(&vec![0; PIECE]).repeat(PIECES as usize));
+    blob.extend(frame(&[noise(1, 512), tar([file("after", "it")])].concat()));
+
+    let rig = Rig::new();
+    let disk = rig.checked_disk(&rig.import(&rig.rootfs(&blob)));
+    let mounted = Mounted::new(&disk, "ro");
+    let (large, mut end) = (fs::File::open(mounted.path().join("large")).unwrap(), [1; 1024]);
+    large.read_exact_at(&mut end, size - 1024).unwrap();
+    assert_eq!(
+        (large.metadata().unwrap().len(), &end[..]),
+        (size, &[vec![0; 512], noise(1, 512)].concat()[..])
+    );
+    assert_eq!(read_file(&disk, "/after"), "it");
+}

@@ -1,0 +1,111 @@
+//! `aenv-image`: brings images into the store, lists them, and gets at their disks.
+
+mod export;
+mod from_file;
+mod import;
+mod progress;
+mod registries;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use aenv_blockd_client::Client;
+use aenv_registry_cache::{Name, Registry, Store};
+use aenv_settings::Settings;
+use aenv_storage_tools::{Common, Report, Text};
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use futures::TryStreamExt;
+use serde_json::json;
+
+/// Import, export, attach and list the images that sandboxes start from.
+#[derive(Parser)]
+#[command(name = "aenv-image", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Convert an image and put it in the store; needs no root and no daemon
+    Import(import::Arguments),
+    /// Write out the disk of an image or snapshot
+    Export(export::Arguments),
+    /// Serve the disk of an image or snapshot as a device or file, and print its path; needs root
+    Attach {
+        name: String,
+        /// Allow writes, which last until the disk is detached
+        #[arg(long)]
+        writable: bool,
+    },
+    /// Stop serving an attached disk, and discard what was written to it
+    Detach {
+        path: PathBuf,
+        /// Keep what was written, as a new image with this name
+        #[arg(long, value_name = "NAME")]
+        commit: Option<Name>,
+    },
+    /// List the names in the store
+    #[command(visible_alias = "ls")]
+    List {
+        /// Only the names that start with this
+        prefix: Option<String>,
+    },
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Cli { command, common } = Cli::parse();
+    let run = async |settings| match command {
+        Command::Import(arguments) => import::run(&settings, arguments).await,
+        Command::Export(arguments) => export::run(&settings, arguments).await,
+        Command::Attach { name, writable } => attach(&settings, &name, writable).await,
+        Command::Detach { path, commit: None } => detach(&settings, &path).await,
+        Command::Detach { path, commit: Some(name) } => commit(&settings, &path, &name).await,
+        Command::List { prefix } => list(&settings, &prefix.unwrap_or_default()).await,
+    };
+    aenv_storage_tools::run("aenv-image", common, run).await
+}
+
+async fn attach(settings: &Settings, name: &str, writable: bool) -> Result<Report> {
+    let snapshot = open(settings).await?.catalogue().resolve(name).await?;
+    ensure!(!snapshot.disks.is_empty(), "{name} has no disk");
+    let path = Client::new(settings).attach_image(snapshot.id, writable).await?.display().to_string();
+    Ok(Report {
+        json: json!({ "path": path, "snapshot": snapshot.id, "writable": writable }),
+        text: Text::Line(path),
+    })
+}
+
+async fn detach(settings: &Settings, path: &Path) -> Result<Report> {
+    Client::new(settings).detach_image(path).await?;
+    Ok(Report { json: json!({ "detached": path.to_string_lossy() }), text: Text::Nothing })
+}
+
+async fn commit(settings: &Settings, path: &Path, name: &Name) -> Result<Report> {
+    let snapshot = Client::new(settings).commit_image(path, name, &open(settings).await?.catalogue()).await?;
+    Ok(Report {
+        json: json!({ "detached": path.to_string_lossy(), "name": name, "snapshot": snapshot }),
+        text: Text::Fields(vec![("name", name.to_string()), ("snapshot", snapshot.to_string())]),
+    })
+}
+
+async fn list(settings: &Settings, prefix: &str) -> Result<Report> {
+    let mut names: Vec<_> = open(settings).await?.catalogue().names(prefix).try_collect().await?;
+    names.sort_by(|a, b| a.name.cmp(&b.name));
+    let rows = names.iter().map(|named| {
+        vec![named.name.to_string(), named.snapshot.to_string(), format!("{:.0}", named.set_at)]
+    });
+    Ok(Report {
+        json: json!(names),
+        text: Text::Table { heading: &["NAME", "SNAPSHOT", "SET AT"], rows: rows.collect() },
+    })
+}
+
+/// With no cache: that belongs to blockd.
+async fn open(settings: &Settings) -> Result<Registry> {
+    Ok(Registry::new(Store::open(&settings.store).await?, None))
+}
