@@ -59,8 +59,9 @@ impl Client {
     }
 
     async fn find_image(&self, path: &Path) -> Result<AttachmentStatus, Error> {
-        let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        // First, since it starts a blockd that has died, and until then a look at its files would hang.
         let mut attachments = self.status().await?.attachments.into_iter();
+        let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
         let found = attachments.find(|it| it.on_fault == OnFault::Fail && it.disks.contains(&real));
         found.ok_or_else(|| Error::NotAttached(path.into()))
     }
