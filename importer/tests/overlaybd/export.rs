@@ -11,8 +11,11 @@ use oci_spec::image::{ImageConfiguration, ImageManifest};
 use crate::origin::Server;
 use crate::rig::*;
 
+fn open(layer: &ExportedLayer) -> LayerFile {
+    LayerFile::open(File::open(&layer.path).unwrap()).unwrap()
+}
+
 fn flatten(layers: &[ExportedLayer], length: usize) -> Vec<u8> {
-    let open = |layer: &ExportedLayer| LayerFile::open(File::open(&layer.path).unwrap()).unwrap();
     let mut disk = vec![0xee; length];
     FileStack::new(&layers.iter().map(open).collect::<Vec<_>>()).read(0, &mut disk).unwrap();
     disk
@@ -80,4 +83,22 @@ async fn a_stack_too_deep_for_overlaybd_has_its_top_merged() {
     let exported = export_folder(&node, &disk, &site.path("out")).await.unwrap();
     assert_eq!(exported.len(), 255);
     assert!(flatten(&exported, MIB) == read(&node, &disk, 0, MIB).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_layer_with_too_many_entries_is_split() {
+    const ENTRIES: u64 = 1_000_001;
+    let (site, size) = (Site::new(), ENTRIES * 8192);
+    let node = site.node("a").await;
+    let mut writer = node.layer_writer(size, None);
+    let (layer, _) = tokio::task::block_in_place(|| {
+        (0..ENTRIES).for_each(|number| writer.zero(number * 8192, 4096).unwrap());
+        writer.finish().unwrap()
+    });
+
+    let exported =
+        export_folder(&node, &Disk { size, layers: vec![layer] }, &site.path("out")).await.unwrap();
+    let entries: Vec<_> =
+        exported.iter().map(|layer| open(layer).layer().index.extents().len() as u64).collect();
+    assert_eq!((entries.len(), entries.iter().sum()), (2, ENTRIES));
 }

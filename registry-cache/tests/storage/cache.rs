@@ -57,7 +57,8 @@ async fn it_is_warm_after_a_restart_and_serves_without_the_store() {
 async fn no_damage_to_its_files_changes_a_read() {
     let (site, data) = (Site::new(), noise(4, 2 * MIB));
     let (layer, _) = site.write(0, &data).await;
-    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 5] = [
+    type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
+    let damages: [Damage; 5] = [
         |_| None,
         |bytes| Some(vec![0; bytes.len()]),
         |bytes| Some(bytes[..bytes.len() / 2].to_vec()),
