@@ -14,6 +14,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-lab lint
+.PHONY: test-images-long bench-import
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -54,6 +55,15 @@ test: needs-test assets $(VENV)/tests.installed
 
 test-lab: needs-lab assets $(VENV)/tests.installed
 	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) tests/lab/run $(PYTEST) -m lab
+
+# The random tests of imports and exports, with many more seeds, and those that move gigabytes.
+test-images-long: needs-test
+	AENV_TEST_SEEDS=2000 $(CARGO) test -p aenv-importer --test images --features long-tests \
+		--config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --include-ignored random large::
+
+bench-import: needs-bench-import
+	$(CARGO) build --release -p aenv-storage-tools --bin aenv-image
+	$(AS_ROOT) python3 -B benches/import.py
 
 lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check

@@ -47,13 +47,18 @@ struct Walk<'a, W> {
     tar: Writer<W>,
     /// Long paths and short holes make a tar larger than its disk, and a hostile disk could do so without end.
     max_length: u64,
-    /// The directories on the way to the current entry: the length of each one's path, and its entries
-    /// that are still to come.
-    open: Vec<(usize, std::vec::IntoIter<(Vec<u8>, u32)>)>,
+    /// The directories on the way to the current entry.
+    open: Vec<OpenDirectory>,
     directories: HashSet<u32>,
     /// The first path of each inode that has several.
     linked: HashMap<u32, Vec<u8>>,
     report: TreeReport,
+}
+
+struct OpenDirectory {
+    path_length: usize,
+    /// Names and inode numbers.
+    remaining: std::vec::IntoIter<(Vec<u8>, u32)>,
 }
 
 pub(super) fn write_tar<W: Write>(disk: &dyn ReadAt, disk_size: u64, output: W) -> Result<(W, TreeReport)> {
@@ -69,12 +74,12 @@ pub(super) fn write_tar<W: Write>(disk: &dyn ReadAt, disk_size: u64, output: W) 
     };
     let mut path = Vec::new();
     walk.visit(&mut path, Volume::ROOT)?;
-    while let Some((parent_length, entries)) = walk.open.last_mut() {
-        let Some((name, number)) = entries.next() else {
+    while let Some(parent) = walk.open.last_mut() {
+        let Some((name, number)) = parent.remaining.next() else {
             walk.open.pop();
             continue;
         };
-        path.truncate(*parent_length);
+        path.truncate(parent.path_length);
         path.extend(&name);
         if name.starts_with(WHITEOUT) {
             walk.leave_out(&path, "its name would read as a whiteout");
@@ -140,7 +145,7 @@ impl<W: Write> Walk<'_, W> {
         if !path.is_empty() {
             path.push(b'/');
         }
-        self.open.push((path.len(), entries.into_iter()));
+        self.open.push(OpenDirectory { path_length: path.len(), remaining: entries.into_iter() });
         Ok(Some(Body::Directory))
     }
 

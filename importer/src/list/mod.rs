@@ -13,7 +13,7 @@ use crate::{ImportOptions, Imported, Importer, OnProgress, Result, convert};
 
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    Imported(Imported),
+    Imported(Box<Imported>),
     Skipped { name: Name, snapshot: SnapshotId },
 }
 
@@ -52,6 +52,6 @@ impl Importer {
         if let Some(top) = imported.layers.last() {
             catalogue.put_conversion(&note(imported.snapshot.id), top.id).await?;
         }
-        Ok(Outcome::Imported(imported))
+        Ok(Outcome::Imported(imported.into()))
     }
 }

@@ -166,7 +166,6 @@ fn a_hostile_disk_is_named_and_sets_no_tag() {
         (&["sif d/a flags 0x80800"], "uses encryption"),
         (&["ssv blocks_count 99999999"], "bad superblock"),
         (&["ssv feature_incompat 0x246", "sif <8> block[5] 300"], "bad journal"),
-        (&["ssv magic 0"], "does not hold an ext4 filesystem"),
     ] {
         let (disk, script) = (imported_disk(&rig), rig.dir.path().join("script"));
         fs::write(&script, commands.join("\n")).unwrap();
@@ -177,9 +176,11 @@ fn a_hostile_disk_is_named_and_sets_no_tag() {
         assert!(message.contains(cause), "{message}");
         assert!(!layout.join("index.json").exists());
     }
+    let other = rig.export(&rig.store_disk(&noise(1, 8192)), &rig.dir.path().join("exported"));
+    assert!(describe(&other.unwrap_err()).contains("does not hold an ext4 filesystem"));
 }
 
-/// `AENV_SEEDS` asks for a longer run.
+/// `AENV_TEST_SEEDS` asks for a longer run.
 #[test]
 fn random_damage_to_metadata_gives_an_error_or_a_tar_and_never_a_panic() {
     let rig = Rig::with_disk_size(64 << 20);
@@ -188,7 +189,7 @@ fn random_damage_to_metadata_gives_an_error_or_a_tar_and_never_a_panic() {
     let bytes = fs::read(rig.checked_disk(&image)).unwrap();
     let targets: Vec<_> =
         (0..bytes.len()).filter(|&offset| bytes[offset] != 0 && bytes[offset] != 0xff).collect();
-    let seeds = std::env::var("AENV_SEEDS").map_or(200, |count| count.parse().unwrap());
+    let seeds = std::env::var("AENV_TEST_SEEDS").map_or(80, |count| count.parse().unwrap());
     let mut refused = 0;
     for seed in 0..seeds {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);

@@ -6,6 +6,8 @@
 mod bad_input;
 mod exactness;
 mod export;
+#[cfg(feature = "long-tests")]
+mod large;
 mod layers;
 mod layout;
 mod random;

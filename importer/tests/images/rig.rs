@@ -61,12 +61,16 @@ impl Rig {
     /// The image's disk, after e2fsck has passed it as it was after each layer.
     pub fn checked_disk(&self, image: &Imported) -> TempPath {
         let Disk { size, layers } = &image.snapshot.disks[0];
+        let check = |count| self.checked_top(&Disk { size: *size, layers: layers[..count].into() });
+        (1..layers.len()).for_each(|count| drop(check(count)));
+        check(layers.len())
+    }
+
+    /// The disk, after e2fsck has passed it.
+    pub fn checked_top(&self, disk: &Disk) -> TempPath {
         let path = tempfile::NamedTempFile::new_in(&self.dir).unwrap().into_temp_path();
-        for count in 1..=layers.len() {
-            let disk = Disk { size: *size, layers: layers[..count].into() };
-            self.runtime.block_on(async { export_raw(&self.registry().await, &disk, &path).await }).unwrap();
-            assert_clean(&path);
-        }
+        self.runtime.block_on(async { export_raw(&self.registry().await, disk, &path).await }).unwrap();
+        assert_clean(&path);
         path
     }
 

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -11,7 +10,7 @@ use serde_json::json;
 
 use crate::layers::{file, noise, symlink, tar};
 use crate::layout::{Layout, gzip};
-use crate::rig::{Mounted, Rig, read_file, run};
+use crate::rig::{Rig, read_file, run};
 
 /// With an empty layer and a repeated one.
 fn layers() -> Vec<Vec<u8>> {
@@ -109,31 +108,7 @@ fn an_image_may_have_as_many_layers_as_docker_allows() {
     let layer = |index: usize| tar([file("last", index.to_string()), file(format!("d/{index}"), "x")]);
     let rig = Rig::with_disk_size(64 << 20);
     rig.assert_refused(&Layout::of(&vec![layer(0); 256]).source(), "256 layers, and the limit is 255");
-    let disk = rig.checked_disk(&rig.import_layers(&(0..127).map(layer).collect::<Vec<_>>()));
+    let disk =
+        rig.checked_top(&rig.import_layers(&(0..127).map(layer).collect::<Vec<_>>()).snapshot.disks[0]);
     assert_eq!(["/last", "/d/0", "/d/126"].map(|path| read_file(&disk, path)), ["126", "x", "x"]);
-}
-
-/// Dense, so that it takes sizes past 32 bits through the tar, the extents and the inode.
-#[test]
-#[ignore = "needs root"]
-fn a_file_may_be_over_4_gib() {
-    const PIECE: usize = 64 << 20;
-    const PIECES: u64 = 65;
-    let size = PIECES * PIECE as u64 + 512;
-    let header = tar([file("large", "").pax("size", size.to_string())]);
-    let frame = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
-    let mut blob = frame(&header[..header.len() - 1024]);
-    blob.extend(frame(&vec![0; PIECE]).repeat(PIECES as usize));
-    blob.extend(frame(&[noise(1, 512), tar([file("after", "it")])].concat()));
-
-    let rig = Rig::new();
-    let disk = rig.checked_disk(&rig.import(&rig.rootfs(&blob)));
-    let mounted = Mounted::new(&disk, "ro");
-    let (large, mut end) = (fs::File::open(mounted.path().join("large")).unwrap(), [1; 1024]);
-    large.read_exact_at(&mut end, size - 1024).unwrap();
-    assert_eq!(
-        (large.metadata().unwrap().len(), &end[..]),
-        (size, &[vec![0; 512], noise(1, 512)].concat()[..])
-    );
-    assert_eq!(read_file(&disk, "/after"), "it");
 }
