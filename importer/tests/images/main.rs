@@ -5,9 +5,13 @@
 
 mod bad_input;
 mod exactness;
+mod export;
+#[cfg(feature = "long-tests")]
+mod large;
 mod layers;
 mod layout;
 mod random;
 mod rig;
+mod sources;
 mod storage;
 mod tree;
