@@ -38,24 +38,24 @@ start-server-release: needs-server release
 	$(AS_ROOT) target/release/aenv-server $(DEV_FLAG)
 
 demo: needs-demo build $(VENV)/tests.installed
-	$(AS_ROOT) $(VENV)/bin/python examples/demo.py
+	$(VENV)/bin/python examples/demo.py
 
 # Tests boot the guest kernel, and the lab host has no network to fetch it. Setting up a throwaway home
 # leaves the machine's assets behind.
 assets: needs-server build
 	$(AS_ROOT) sh -c 'home=$$(mktemp -d /var/tmp/aenv.XXXXXX) && trap "rm -rf $$home" EXIT && \
 		target/debug/aenv-server setup --home $$home --store file://$$home/store'
+	scripts/debian-oci target/images/debian-python
 
 # The Rust tests that need root are marked `ignore`; cargo builds them, and only the runner is root.
 test: needs-test assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(PYTEST_FLAGS)
 
 test-lab: needs-lab assets $(VENV)/tests.installed
-	scripts/debian-oci target/images/debian-python
-	$(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-5400} $(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab $(PYTEST_FLAGS)
 
 # The random tests of imports and exports, with many more seeds, and those that move gigabytes.
 test-images-long: needs-test

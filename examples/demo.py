@@ -6,7 +6,6 @@ image in `target/images`.
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -21,13 +20,12 @@ from main_job import expect, say
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "target/debug"
+AS_ROOT = ROOT / "scripts/as-root"
 IMAGE = ROOT / "target/images/debian-python"
 
 
-def run(program: str, *arguments: str) -> str:
-    return subprocess.run(
-        [PROGRAMS / program, *arguments], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+def run(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def size(count: int) -> str:
@@ -46,7 +44,7 @@ class Demo:
         )
 
     def status(self) -> Any:
-        return json.loads(run("aenv-cache", "status", "--json"))
+        return json.loads(run(AS_ROOT, PROGRAMS / "aenv-cache", "status", "--json"))
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that blockd has fetched, and the size of the store once all uploads are done."""
@@ -66,28 +64,30 @@ class Demo:
 
     def start_server(self) -> None:
         with self.log.open("w") as log:
-            self.server = subprocess.Popen([PROGRAMS / "aenv-server", "--dev"], stderr=log)
+            self.server = subprocess.Popen(
+                [AS_ROOT, PROGRAMS / "aenv-server", "--dev"], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         while "the blank is ready" not in (said := self.log.read_text()) or "listening" not in said:
             if self.server.poll() is not None or "no blank yet" in said:
                 raise SystemExit(said)
             time.sleep(0.1)
 
     def reset(self) -> None:
-        subprocess.run([PROGRAMS / "aenv-server", "reset"], check=True, stdout=subprocess.DEVNULL)
+        run(AS_ROOT, PROGRAMS / "aenv-server", "reset")
         if self.server:
             self.server.wait()
         self.server = None
 
     def show(self) -> None:
         with self.step("Set up (on a new machine this fetches a kernel and builds Debian)"):
-            say(run("aenv-server", "setup").splitlines()[0])
+            say(run(AS_ROOT, PROGRAMS / "aenv-server", "setup").splitlines()[0])
 
         with self.step("Make an OCI image of Debian with Python"):
-            subprocess.run([ROOT / "scripts/debian-oci", IMAGE], check=True)
+            run(ROOT / "scripts/debian-oci", IMAGE)
 
         with self.step("Import it"):
             done = json.loads(
-                run("aenv-image", "import", f"oci:{IMAGE}", "--name", "debian-python", "--json")
+                run(PROGRAMS / "aenv-image", "import", f"oci:{IMAGE}", "--name", "debian-python", "--json")
             )
             say(
                 f"{len(done['layers'])} layers of {size(done['bytes_written'])};"
@@ -100,7 +100,7 @@ class Demo:
 
         with self.step("Start it again with an empty cache"):
             self.reset()
-            shutil.rmtree(self.home / "blockd/cache")
+            run(AS_ROOT, "rm", "-r", self.home / "blockd/cache")
             self.start_server()
 
         main_job.run("debian-python", self.step)
@@ -115,7 +115,7 @@ def main() -> None:
     finally:
         print("Clean up", flush=True)
         demo.reset()
-        shutil.rmtree(folder)
+        run(AS_ROOT, "rm", "-r", folder)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ while True:
 
 def ask_counter(sandbox: Sandbox) -> tuple[str, int]:
     command = "until cat </dev/tcp/127.0.0.1/7000; do sleep 0.2; done 2>/dev/null"
-    secret, count = sandbox.commands.run(command).stdout.split()
+    secret, count = sandbox.commands.run(command, timeout=600).stdout.split()
     return secret, int(count)
 
 

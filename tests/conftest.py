@@ -5,6 +5,7 @@ import os
 
 import pytest
 from e2b import Sandbox
+
 from support.node import Node
 
 

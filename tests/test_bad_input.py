@@ -6,6 +6,7 @@ import os
 import httpx
 import pytest
 from e2b import AuthenticationException, Sandbox, SandboxException
+
 from support import MIB, eventually, free_port
 from support.layers import entry, write_tar
 from support.node import KEY, Node
@@ -67,6 +68,16 @@ def test_a_damaged_archive(node, tmp_path, damage):
     said = node.refuses("aenv-image", "import", f"rootfs:{tmp_path}/broken.tar.gz", "--name", "broken")
     assert any(cause in said for cause in ["damaged", "cut short", "not a tar"]), said
     assert "broken" not in node.run("aenv-image", "list").stdout
+
+
+def test_a_disk_with_no_filesystem(node):
+    device = node.run("aenv-image", "attach", "base", "--writable").stdout.removesuffix("\n")
+    with open(device, "r+b") as disk:
+        disk.write(bytes(4096))
+    node.run("aenv-image", "detach", device, "--commit", "wrecked")
+    with pytest.raises(SandboxException, match=r"400.*mount"):
+        Sandbox.create("wrecked")
+    node.assert_idle()
 
 
 def test_a_create_whose_client_has_gone_leaves_nothing(node):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from support import MIB, eventually
 from support.layers import entry, write_tar
 from support.node import Node
@@ -80,6 +81,19 @@ def test_writes_of_any_size_and_discards_land(node):
         discard = ["blkdiscard", "--force"] if path.is_block_device() else ["fallocate", "--punch-hole"]
         subprocess.run([*discard, "--offset", str(6 * MIB), "--length", str(40 * MIB), path], check=True)
     assert same_bytes(device, model)
+
+
+def test_what_was_written_can_be_committed_once_it_is_unmounted(node):
+    device, folder = attach(node, "one", "--writable"), node.folder / "mounted"
+    folder.mkdir()
+    subprocess.run(["mount", device, folder], check=True)
+    try:
+        (folder / "added").write_text("by hand")
+        assert "mounted" in node.refuses("aenv-image", "detach", device, "--commit", "three")
+    finally:
+        subprocess.run(["umount", folder], check=True)
+    node.run("aenv-image", "detach", device, "--commit", "three")
+    assert subprocess.check_output(["debugfs", "-R", "cat /added", attach(node, "three")]) == b"by hand"
 
 
 def test_no_write_is_lost_when_blockd_is_killed_under_load(node, host):

@@ -12,6 +12,7 @@ from e2b import (
     Sandbox,
     TimeoutException,
 )
+
 from support import MIB, eventually
 
 

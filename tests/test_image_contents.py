@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from e2b import Sandbox
+
 from support.layers import debian_python, entry, folder, hard_link, symlink, write_tar
 
 # cap_net_raw, permitted and effective.

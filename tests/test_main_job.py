@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxState
-from support import MIB, ROOT, eventually
+
+from support import MIB, PATIENT, ROOT, eventually
 from support.layers import debian_python
 from support.node import Node
 from support.s3 import minio
@@ -20,8 +21,6 @@ from main_job import COUNTER, ask_counter
 
 CACHE_BOUND = 64 * MIB
 PAYLOAD_SIZE = 8 * MIB
-# Commands are not timed here, and run slowly on a host that is itself emulated.
-PATIENT = {"timeout": 600}
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -54,6 +53,8 @@ def assert_runs_on(path, node):
         return
     assert node.processes()[pid] == "firecracker"
     assert not (process / "root/etc").exists(), "it is not in a jail"
+    [memory] = [line for line in (process / "mounts").read_text().splitlines() if " /memory " in line]
+    assert memory.split()[3].startswith("ro,"), "it shares that file's pages with other guests"
     assert disk.startswith("/dev/ublkb")
     assert os.stat(disk).st_rdev in {fd.stat().st_rdev for fd in (process / "fd").iterdir()}
 
@@ -85,7 +86,7 @@ def test_main_job(path, store_settings):
         assert "made a blank" not in node.log.read_text(), "the stored blank is used, and nothing boots"
         assert node.status()["cache"]["used_bytes"] == 0
 
-        sandbox = Sandbox.create("team/py:1", timeout=3600)
+        sandbox = Sandbox.create("team/py:1", **PATIENT)
         assert_runs_on(path, node)
         namespace = Path(f"/proc/{node.vmms()[0]}/ns/net").readlink()
 
@@ -116,22 +117,23 @@ def test_main_job(path, store_settings):
         first_pause = pause_and_measure(node, sandbox)
         assert PAYLOAD_SIZE < first_pause < PAYLOAD_SIZE + 7 * MIB
         assert sandbox.get_info().state == SandboxState.PAUSED
-        sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=3600)
+        sandbox = Sandbox.connect(sandbox.sandbox_id, **PATIENT)
         second_pause = pause_and_measure(node, sandbox)
         assert 0 < second_pause < 2 * MIB
 
         # Nothing but the store and the sandbox's record is needed to bring it back.
         node.empty_cache()
         node.start()
-        sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=3600)
-        assert abs(int(sandbox.commands.run("date +%s", **PATIENT).stdout) - time.time()) < 30
-        payload = sandbox.files.read("/data/payload", format="bytes", request_timeout=600)
+        sandbox = Sandbox.connect(sandbox.sandbox_id, **PATIENT)
+        asked = time.time()
+        assert asked - 10 < int(sandbox.commands.run("date +%s", **PATIENT).stdout) < time.time() + 1
+        payload = sandbox.files.read("/data/payload", format="bytes")
         assert digest.startswith(hashlib.sha256(payload).hexdigest())
         assert counter.pid in [process.pid for process in sandbox.commands.list()]
         eventually(lambda: ask_counter(sandbox)[1] > count, "the counter goes on")
         assert ask_counter(sandbox)[0] == secret
 
-        children = sandbox.fork(count=3, request_timeout=600)
+        children = sandbox.fork(count=3)
         assert [type(child) for child in children] == [Sandbox] * 3
         family = [sandbox, *children]
         assert len(node.vmms()) == 4
@@ -149,7 +151,7 @@ def test_main_job(path, store_settings):
         # A child outlives its parent, also through a pause.
         assert sandbox.kill()
         assert children[0].pause()
-        assert Sandbox.connect(children[0].sandbox_id).files.read("/data/mine") == "1"
+        assert Sandbox.connect(children[0].sandbox_id, **PATIENT).files.read("/data/mine") == "1"
 
         # More than the cache holds, read with the guest's own cache dropped.
         children[0].commands.run("echo 3 >/proc/sys/vm/drop_caches; cat /usr/bin/* | wc -c", **PATIENT)

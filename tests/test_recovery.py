@@ -1,15 +1,16 @@
 """VMs outlive both daemons, and a sandbox that cannot go on ends and says why."""
 
 import os
+import re
 import signal
 
 import pytest
-from e2b import Sandbox, SandboxException, SandboxState
-from support import eventually
+from e2b import Sandbox, SandboxState
+
+from support import PATIENT, eventually
 from support.layers import entry, write_tar
 from support.node import Node
 
-PATIENT = {"timeout": 600}
 READ_COLD = "cat /usr/bin/git /usr/bin/perl | sha256sum"
 
 
@@ -58,9 +59,9 @@ def restart_blockd(node):
 
 
 def test_a_new_server_adopts_running_and_paused_sandboxes(node):
-    running = Sandbox.create(timeout=3000)
+    running = Sandbox.create(**PATIENT)
     running.files.write("/dev/shm/kept", "in memory")
-    paused, doomed = running.fork(count=2, request_timeout=600)
+    paused, doomed = running.fork(count=2)
     paused.pause()
     deadline, vmms = running.get_info().end_at, node.vmms()
 
@@ -70,7 +71,7 @@ def test_a_new_server_adopts_running_and_paused_sandboxes(node):
     assert paused.get_info().state == SandboxState.PAUSED
     assert running.pause()
     for sandbox in [running, paused]:
-        assert sandbox.connect().files.read("/dev/shm/kept") == "in memory"
+        assert sandbox.connect(**PATIENT).files.read("/dev/shm/kept") == "in memory"
         assert sandbox.kill()
 
     node.kill_server()
@@ -85,7 +86,7 @@ def test_a_new_server_adopts_running_and_paused_sandboxes(node):
 def test_guests_and_captures_outlive_blockd(node, host):
     if not host["kernel"]:
         pytest.skip("this kernel cannot send FUSE requests again")
-    sandbox = Sandbox.create(timeout=3000)
+    sandbox = Sandbox.create(**PATIENT)
     script = """
         set -e; head -c 1M /dev/urandom >/dev/shm/source; touch started; n=0
         until [ -e stop ]; do dd if=/dev/shm/source of=copy$((n++ % 20)) bs=64k oflag=direct status=none; done
@@ -103,13 +104,13 @@ def test_guests_and_captures_outlive_blockd(node, host):
     sandbox.pause()
     restart_blockd(node)
     node.await_durable()
-    assert sandbox.connect().commands.run("cmp copy0 /dev/shm/source", **PATIENT).exit_code == 0
+    assert sandbox.connect(**PATIENT).commands.run("cmp copy0 /dev/shm/source", **PATIENT).exit_code == 0
     sandbox.kill()
     node.assert_idle()
 
 
 def test_a_guest_waits_for_the_store_and_then_ends_as_a_storage_fault(node, outage):
-    sandbox = Sandbox.create(timeout=3000)
+    sandbox = Sandbox.create(**PATIENT)
     blockd_log = node.home / "blockd/log"
 
     # Each reader is started first, since during an outage even that might wait.
@@ -128,19 +129,8 @@ def test_a_guest_waits_for_the_store_and_then_ends_as_a_storage_fault(node, outa
     node.assert_idle()
 
 
-def test_a_create_that_fails_half_way_leaves_nothing(node, outage):
-    # The blank is then cached, so the VM starts and fails only when it reads its disk.
-    Sandbox.create().kill()
-    tar = write_tar(node.folder / "tar", [entry("file")])
-    node.run("aenv-image", "import", f"rootfs:{tar}", "--name", "never-run")
-    outage()
-    with pytest.raises(SandboxException, match=r"storage failed.*missing from the store"):
-        Sandbox.create("never-run")
-    node.assert_idle()
-
-
 def test_a_resume_that_fails_loses_nothing(node, outage):
-    sandbox = Sandbox.create(timeout=3000)
+    sandbox = Sandbox.create(**PATIENT)
     sandbox.files.write("kept", "yes")
     sandbox.pause()
     node.await_durable()
@@ -149,15 +139,69 @@ def test_a_resume_that_fails_loses_nothing(node, outage):
 
     outage()
     with pytest.raises(Exception, match="missing from the store"):
-        sandbox.connect()
+        sandbox.connect(**PATIENT)
     assert (sandbox.get_info().state, node.vmms()) == (SandboxState.PAUSED, [])
     outage()
-    assert sandbox.connect().files.read("kept") == "yes"
+    assert sandbox.connect(**PATIENT).files.read("kept") == "yes"
 
 
 def test_a_sandbox_whose_vmm_dies_ends(node):
-    sandbox = Sandbox.create()
+    sandbox = Sandbox.create(**PATIENT)
     os.kill(node.vmms()[0], signal.SIGKILL)
     assert "the VMM ended" in why_it_ended(node, sandbox)
     assert not sandbox.is_running()
     node.assert_idle()
+
+
+def test_a_create_that_fails_half_way_names_the_store_and_leaves_nothing(path, store, outage):
+    with Node(AENV_STORE=store.store, **path[1]) as node:
+        node.start().for_sdk()
+        # The blank is then cached, so the next VM starts and stalls only when it reads its disk.
+        Sandbox.create(**PATIENT).kill()
+        node.run(
+            "aenv-image", "import", f"rootfs:{write_tar(node.folder / 't', [entry('x')])}", "--name", "cold"
+        )
+        node.kill_server()
+        node.start("--start-seconds", "30" if path[0] == "production" else "5")
+        outage()
+        with pytest.raises(Exception, match=r"storage failed.*missing from the store"):
+            Sandbox.create("cold", **PATIENT)
+        node.assert_idle()
+
+
+def test_a_stall_on_shared_memory_ends_only_the_sandbox_that_waits(node, outage):
+    parent = Sandbox.create(**PATIENT)
+    parent.commands.run("head -c 8M /dev/urandom >/dev/shm/cold", **PATIENT)
+    parent.pause()
+    node.await_durable()
+    node.empty_cache()
+    node.start()
+    [idler] = parent.fork()
+    [idlers_vmm] = node.vmms()
+    [reader] = parent.fork()
+
+    # With its programs in the guest's own cache, the reader will stall on memory and not on its disk.
+    reader.commands.run("sleep 0; cat /dev/null | wc -c; sync", **PATIENT)
+    # Stopped, so that nothing that its kernel does now and then can need a cold page.
+    os.kill(idlers_vmm, signal.SIGSTOP)
+    reader.commands.run("sleep 3; cat /dev/shm/cold | wc -c", background=True, **PATIENT)
+    outage()
+    assert "storage fault" in why_it_ended(node, reader)
+    eventually(lambda: node.vmms() == [idlers_vmm], "the reader's VMM has ended")
+    outage()
+    os.kill(idlers_vmm, signal.SIGCONT)
+    assert idler.commands.run("cat /dev/shm/cold | wc -c", **PATIENT).stdout == f"{8 << 20}\n"
+
+
+def test_sandboxes_end_with_a_reason_when_blockd_and_its_keeper_both_die(node):
+    running = Sandbox.create(**PATIENT)
+    running.files.write("kept", "yes")
+    [paused] = running.fork()
+    paused.pause()
+    daemons = [pid for pid, name in node.processes().items() if name in ["aenv-blockd", "aenv-keeper"]]
+    for number in [signal.SIGSTOP, signal.SIGKILL]:
+        for pid in daemons:
+            os.kill(pid, number)
+    # Its VMM may fall over the lost memory file before the fault is reported.
+    assert re.search("storage fault|the VMM ended", why_it_ended(node, running))
+    assert paused.connect(**PATIENT).files.read("kept") == "yes"

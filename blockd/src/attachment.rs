@@ -23,6 +23,7 @@ pub const ATTACHMENT: Format = Format { name: "attachment", magic: *b"AENVATCH",
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttachmentRecord {
     pub boot_id: String,
+    pub fuse_id: String,
     pub owner: String,
     pub on_fault: OnFault,
     /// The disks in order, then the memory file and its sink, if any.
@@ -41,6 +42,8 @@ pub struct DeviceRecord {
 }
 
 pub struct Attachment {
+    /// The FUSE connection on which its files were handed out.
+    pub fuse_id: String,
     pub owner: String,
     pub on_fault: OnFault,
     pub disks: Vec<Disk>,
@@ -142,6 +145,7 @@ impl Attachment {
         }
         let record = AttachmentRecord {
             boot_id: daemon.boot_id.clone(),
+            fuse_id: self.fuse_id.clone(),
             owner: self.owner.clone(),
             on_fault: self.on_fault,
             devices,
@@ -155,8 +159,8 @@ impl Attachment {
 
     /// Fails the requests that are waiting, so that whatever they hold up can end.
     fn close(&self) {
-        // A memory file has other users, unless a fault is ending them all.
-        let own = self.devices().filter(|device| device.role != Role::Memory || device.fault().is_some());
+        // A memory file has other users.
+        let own = self.devices().filter(|device| device.role != Role::Memory);
         own.for_each(|device| device.close());
     }
 
@@ -189,6 +193,7 @@ impl Daemon {
         );
         let (disks, memory) = (disks.transpose()?.unwrap_or_default(), memory.transpose()?);
         let mut attachment = Attachment {
+            fuse_id: self.fuse.id().into(),
             owner,
             on_fault,
             disks: Vec::new(),
@@ -244,6 +249,9 @@ impl Daemon {
         *recorded = None;
         drop(recorded);
         self.attachments.lock().remove(owner);
+        if attachment.fault().is_some() {
+            self.faults.send_replace(());
+        }
         Ok(())
     }
 
@@ -346,13 +354,15 @@ mod tests {
         let (boot_id, owner) = ("b".into(), "o".into());
         let record = AttachmentRecord {
             boot_id,
+            fuse_id: "f".into(),
             owner,
             on_fault: OnFault::Hold,
             devices: vec![device],
             memory_source: None,
         };
         let body = concat!(
-            r#"{"boot_id":"b","owner":"o","on_fault":"hold","devices":[{"number":2,"role":"disk","writable":true,"#,
+            r#"{"boot_id":"b","fuse_id":"f","#,
+            r#""owner":"o","on_fault":"hold","devices":[{"number":2,"role":"disk","writable":true,"#,
             r#""layers":{"size":4096,"stored":[],"deltas":[7]},"ublk_id":3}],"memory_source":null}"#
         );
         let bytes = ATTACHMENT.seal_json(&record);

@@ -1,11 +1,11 @@
 //! The daemon's state, and the requests that only look at it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use aenv_blockd_client::protocol::AttachmentStatus;
-use aenv_blockd_client::{Fault, OnFault, Status};
+use aenv_blockd_client::{Fault, OnFault, Status, Subject};
 use aenv_registry_cache::{Cache, Registry, Snapshot, SnapshotId, describe};
 use aenv_settings::{FrontEndChoice, Settings};
 use aenv_snapshotter::Scratch;
@@ -104,14 +104,17 @@ impl Daemon {
         }
     }
 
-    pub async fn await_faults(&self, known: &[String]) -> Vec<Fault> {
+    pub async fn await_faults(&self, known: &[Fault]) -> Vec<Fault> {
         let mut changes = self.faults.subscribe();
         loop {
-            let fault_of =
-                |it: Arc<Attachment>| Some(Fault { cause: it.fault()?.into(), owner: it.owner.clone() });
-            let faults: Vec<_> = self.all_attachments().into_iter().filter_map(fault_of).collect();
-            if faults.iter().any(|fault| !known.contains(&fault.owner)) || changes.changed().await.is_err() {
-                return faults;
+            let mut faults = BTreeSet::new();
+            for attachment in self.all_attachments() {
+                let subject = Subject::Owner(attachment.owner.clone());
+                faults.extend(attachment.fault().map(|cause| Fault { subject, cause: cause.into() }));
+                faults.extend(attachment.memory.iter().flat_map(|memory| memory.file.device.overdue()));
+            }
+            if !faults.iter().eq(known) || changes.changed().await.is_err() {
+                return faults.into_iter().collect();
             }
         }
     }
@@ -120,6 +123,7 @@ impl Daemon {
         let describe = |attachment: Arc<Attachment>| AttachmentStatus {
             owner: attachment.owner.clone(),
             on_fault: attachment.on_fault,
+            stall: attachment.devices().find_map(|device| device.stall()),
             disks: attachment.disk_paths(&self.fuse),
             writable: attachment.disks.iter().any(|disk| disk.device.volume.is_writable()),
         };

@@ -3,18 +3,24 @@
 //! A request that fails is tried again until the stall limit. After that it either gets an error or, for a
 //! guest, is held unanswered while the fault is reported, because a guest that went on after an I/O error
 //! would look healthy and be wrong.
+//!
+//! A memory file is shared, so its faults are not the file's: a read is tried for as long as the thread that
+//! asked lives, and past the limit that thread's process is reported.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use aenv_blockd_client::OnFault;
+use aenv_blockd_client::{Fault, OnFault, Subject};
 use aenv_registry_cache::describe;
 use aenv_snapshotter::{Error, Volume};
 use nix::errno::Errno;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+
+use crate::thread::{Fate, Thread};
 
 const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
 
@@ -43,12 +49,25 @@ pub struct Device {
     pub volume: Volume,
     policy: FaultPolicy,
     fault: OnceLock<String>,
+    /// The latest cause of a stall, for as long as a request is still waiting because of it.
+    stall: Mutex<Weak<String>>,
+    /// Of a memory file: one for each request that is still waiting, past the limit.
+    overdue: Mutex<Vec<Weak<Fault>>>,
     closed: CancellationToken,
 }
 
 impl Device {
     pub fn new(number: u64, role: Role, volume: Volume, policy: FaultPolicy) -> Self {
-        Self { number, role, volume, policy, fault: OnceLock::new(), closed: CancellationToken::new() }
+        Self {
+            number,
+            role,
+            volume,
+            policy,
+            fault: OnceLock::new(),
+            stall: Mutex::default(),
+            overdue: Mutex::default(),
+            closed: CancellationToken::new(),
+        }
     }
 
     pub fn new_number() -> u64 {
@@ -57,6 +76,14 @@ impl Device {
 
     pub fn fault(&self) -> Option<&str> {
         self.fault.get().map(String::as_str)
+    }
+
+    pub fn stall(&self) -> Option<String> {
+        self.stall.lock().upgrade().map(Arc::unwrap_or_clone)
+    }
+
+    pub fn overdue(&self) -> Vec<Fault> {
+        self.overdue.lock().iter().filter_map(Weak::upgrade).map(Arc::unwrap_or_clone).collect()
     }
 
     /// From now on the device's contents cannot be trusted to be what its user wrote, so it is never captured.
@@ -72,8 +99,10 @@ impl Device {
         self.closed.cancel();
     }
 
-    pub async fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Errno> {
+    /// `asker` is the thread that wants the bytes, if the front end knows it.
+    pub async fn read(&self, offset: u64, buffer: &mut [u8], asker: Option<Thread>) -> Result<(), Errno> {
         let mut patience = Patience::new(self);
+        patience.asker = asker;
         while !patience.attempt(self.volume.read(offset, buffer)).await? {}
         Ok(())
     }
@@ -96,11 +125,30 @@ struct Patience<'a> {
     device: &'a Device,
     since: Instant,
     delay: Duration,
+    cause: Option<Arc<String>>,
+    asker: Option<Thread>,
+    overdue: Option<Arc<Fault>>,
+}
+
+impl Drop for Patience<'_> {
+    fn drop(&mut self) {
+        if self.overdue.take().is_some() {
+            self.device.overdue.lock().retain(|fault| fault.strong_count() > 0);
+            self.device.policy.faults.send_replace(());
+        }
+    }
 }
 
 impl<'a> Patience<'a> {
     fn new(device: &'a Device) -> Self {
-        Self { device, since: Instant::now(), delay: RETRY_DELAYS.start }
+        Self {
+            device,
+            since: Instant::now(),
+            delay: RETRY_DELAYS.start,
+            cause: None,
+            asker: None,
+            overdue: None,
+        }
     }
 
     /// Returns whether the operation succeeded; if it did not, it is time to try again.
@@ -118,21 +166,35 @@ impl<'a> Patience<'a> {
     }
 
     async fn endure(&mut self, error: &Error) -> Result<(), Errno> {
-        let Device { number, policy, .. } = self.device;
-        if self.since.elapsed() < policy.stall_limit {
-            if self.delay == RETRY_DELAYS.start {
-                tracing::warn!(device = number, error = describe(error), "a request is stalled");
-            }
-            tokio::time::sleep(self.delay).await;
-            self.delay = (self.delay * 2).min(RETRY_DELAYS.end);
-            return Ok(());
+        let Device { number, role, policy, stall, overdue, .. } = self.device;
+        let cause = self.cause.insert(Arc::new(describe(error)));
+        // One line for each stall, not for each request that it holds up.
+        if std::mem::replace(&mut *stall.lock(), Arc::downgrade(cause)).strong_count() == 0
+            && self.delay == RETRY_DELAYS.start
+        {
+            tracing::warn!(device = number, %cause, "a request is stalled");
         }
-        match policy.on_fault {
-            OnFault::Fail => Err(Errno::EIO),
-            OnFault::Hold => {
-                self.device.set_fault(describe(error));
-                std::future::pending().await
+        let too_long = self.since.elapsed() >= policy.stall_limit;
+        match (role, policy.on_fault) {
+            (Role::Memory, _) => match self.asker.map(Thread::fate) {
+                // It cannot end until it is answered. Whoever else wants the page will ask for it again.
+                Some(Fate::Ending) => return Err(Errno::EIO),
+                Some(Fate::Lives { process }) if too_long && self.overdue.is_none() => {
+                    let fault = Fault { subject: Subject::Process(process), cause: cause.to_string() };
+                    overdue.lock().push(Arc::downgrade(self.overdue.insert(Arc::new(fault))));
+                    policy.faults.send_replace(());
+                }
+                _ => {}
+            },
+            (_, OnFault::Fail) if too_long => return Err(Errno::EIO),
+            (_, OnFault::Hold) if too_long => {
+                self.device.set_fault(cause.to_string());
+                return std::future::pending().await;
             }
+            _ => {}
         }
+        tokio::time::sleep(self.delay).await;
+        self.delay = (self.delay * 2).min(RETRY_DELAYS.end);
+        Ok(())
     }
 }

@@ -17,6 +17,7 @@ mod folder;
 mod fuse;
 mod recovery;
 mod serve;
+mod thread;
 mod ublk;
 mod upload;
 

@@ -129,7 +129,7 @@ impl Daemon {
     }
 
     async fn open_attachment(&self, record: AttachmentRecord) -> Result<Option<Attachment>> {
-        let AttachmentRecord { boot_id, owner, on_fault, devices, memory_source } = record;
+        let AttachmentRecord { boot_id, fuse_id, owner, on_fault, devices, memory_source } = record;
         if boot_id != self.boot_id {
             return Ok(None);
         }
@@ -149,8 +149,8 @@ impl Daemon {
                     Ok(recovered) => ublk = Some(recovered),
                     Err(error) => device.set_fault(describe(&error)),
                 },
-                None if !self.fuse.was_kept() => {
-                    device.set_fault("aenv-blockd and its FUSE keeper both ended".into())
+                None if fuse_id != self.fuse.id() => {
+                    device.set_fault("its FUSE connection was lost with aenv-blockd".into())
                 }
                 None if device.role != Role::Memory => self.fuse.publish(&device),
                 None => {}
@@ -162,7 +162,7 @@ impl Daemon {
             }
         }
         let memory = file.zip(sink).map(|(file, sink)| Memory { file, sink });
-        Ok(Some(Attachment { owner, on_fault, disks, memory, recorded: Mutex::new(Some(named)) }))
+        Ok(Some(Attachment { fuse_id, owner, on_fault, disks, memory, recorded: Mutex::new(Some(named)) }))
     }
 
     /// Users of one snapshot normally share a number, but each must get back exactly the one that it had.

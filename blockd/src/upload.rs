@@ -135,7 +135,17 @@ impl Daemon {
         let daemon = self.clone();
         blocking(move || {
             daemon.blank_files.lock().iter().for_each(|(_, file)| file.device.volume.rebase());
-            daemon.all_attachments().iter().try_for_each(|attachment| attachment.rebase(&daemon))
+            for attachment in daemon.all_attachments() {
+                // On a full disk, going on is what frees space. The next upload tries this again.
+                if let Err(error) = attachment.rebase(&daemon) {
+                    tracing::warn!(
+                        owner = attachment.owner,
+                        error = describe(&error),
+                        "stored deltas stay on disk"
+                    );
+                }
+            }
+            Ok(())
         })
         .await
     }

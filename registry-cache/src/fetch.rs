@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -155,21 +156,29 @@ impl Fetcher {
         }
     }
 
+    /// Reads a layer's locator from the store, whatever the cache has.
+    pub async fn reload_locator(&self, layer: &Layer) -> Result<()> {
+        let key = keys::locator(layer.id());
+        let found = self.store.get(&key, |bytes| Ok((locator::decode(layer.id(), &bytes)?, bytes))).await?;
+        let (locations, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
+        layer.relocate(locations)?;
+        layer.confirmed.store(true, Release);
+        if let Some(cache) = self.cache().filter(|cache| cache.get_record(&key).as_deref() != Some(&bytes)) {
+            cache.put_record(&key, &bytes);
+        }
+        Ok(())
+    }
+
     /// The pack is gone, which is what a reader sees after its chunks were moved to another.
     async fn read_relocated(&self, run: &Run) -> Result<Chunks> {
         for (old, Wanted { layer, number, .. }) in run {
             if layer.location(*number) != *old {
                 continue;
             }
-            let key = keys::locator(layer.id());
-            let found =
-                self.store.get(&key, |bytes| Ok((locator::decode(layer.id(), &bytes)?, bytes))).await?;
-            let (locations, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
-            layer.relocate(locations)?;
+            self.reload_locator(layer).await?;
             if layer.location(*number) == *old {
                 return Err(Error::Missing { key: keys::pack(old.pack) });
             }
-            self.cache().inspect(|cache| cache.put_record(&key, &bytes));
         }
         let mut chunks = Chunks::new();
         for run in into_runs(run.iter().map(|(_, wanted)| wanted.clone())) {

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -45,7 +46,7 @@ pub(crate) struct Shared {
 impl Registry {
     /// Must be called inside a multi-threaded Tokio runtime, which then runs all fetches and uploads.
     pub fn new(store: Store, cache: Option<Cache>) -> Self {
-        let cache = cache.map(Arc::new);
+        let cache = cache.map(|cache| Arc::new(cache.for_store(store.url())));
         let shared = Shared {
             fetcher: Arc::new(Fetcher::new(store.clone(), cache.clone())),
             store,
@@ -134,6 +135,13 @@ impl Registry {
         let mut bytes = vec![0; blob.length.min(layer.disk_size()) as usize];
         Stack::new(vec![layer], self.shared.fetcher.clone()).read(0, &mut bytes).await?;
         Ok(bytes)
+    }
+
+    /// A reader recovers from an old locator in the cache. A writer would copy it into a new layer for good.
+    pub(crate) async fn confirm_locators(&self, stack: &Stack) -> Result<()> {
+        let doubtful = stack.layers().iter().filter(|layer| !layer.confirmed.load(Acquire));
+        let reloads: Vec<_> = doubtful.map(|layer| self.shared.fetcher.reload_locator(layer)).collect();
+        stream::iter(reloads).buffer_unordered(CONCURRENT_LOADS).try_collect().await
     }
 
     pub(crate) fn remember(&self, layer: Layer) -> Arc<Layer> {

@@ -17,6 +17,7 @@ pub struct Values {
     pub api_addr: Option<String>,
     pub api_key: Option<String>,
     pub vmm: Option<VmmChoice>,
+    pub start_seconds: Option<u64>,
     pub assets: Option<PathBuf>,
 }
 

@@ -27,6 +27,8 @@ const DEFAULT_API_ADDR: &str = "127.0.0.1:8000";
 const DEFAULT_CACHE_SIZE: u64 = 10 << 30;
 const MIN_CACHE_SIZE: u64 = 8 << 20;
 const DEFAULT_STALL_SECONDS: u64 = 120;
+/// Inside the 60 seconds that E2B's clients wait, so that they hear the cause.
+const DEFAULT_START_SECONDS: u64 = 50;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SettingsError {
@@ -103,6 +105,9 @@ pub struct ServerArgs {
     /// Which VMM runs the guests [default: auto]
     #[arg(long, global = true, env = "AENV_VMM")]
     pub vmm: Option<VmmChoice>,
+    /// How long a restored guest may take to answer [default: 50]
+    #[arg(long, global = true, env = "AENV_START_SECONDS", value_name = "SECONDS")]
+    pub start_seconds: Option<u64>,
     /// The guest kernel and other files made once per machine [default: /var/cache/aenv]
     #[arg(long, global = true, env = "AENV_ASSETS", value_name = "DIR")]
     pub assets: Option<PathBuf>,
@@ -123,6 +128,7 @@ pub struct ServerSettings {
     pub api_addr: SocketAddr,
     pub api_key: Option<String>,
     pub vmm: VmmChoice,
+    pub start_limit: Duration,
     pub assets: PathBuf,
 }
 
@@ -163,6 +169,9 @@ impl ServerArgs {
             api_addr: resolved.ok_or(SettingsError::ApiAddr(address))?,
             api_key: first_given(&self.api_key, file.api_key),
             vmm: self.vmm.or(file.vmm).unwrap_or_default(),
+            start_limit: Duration::from_secs(
+                self.start_seconds.or(file.start_seconds).unwrap_or(DEFAULT_START_SECONDS),
+            ),
             assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
         })
     }

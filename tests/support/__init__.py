@@ -6,9 +6,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MIB = 1 << 20
+# Nothing is timed here, and everything is slow on a host that is itself emulated.
+PATIENT = {"timeout": 3600, "request_timeout": 900}
 
 
-def eventually(probe, what, seconds=120):
+def eventually(probe, what, seconds=300):
     """Returns the first true value of `probe()`. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):

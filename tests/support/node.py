@@ -33,12 +33,13 @@ class Node:
             "AENV_API_KEY": KEY,
             "API_ADDR": self.url.removeprefix("http://"),
             "AENV_FIRECRACKER_RELEASES": f"http://127.0.0.1:{free_port()}",
+            "AENV_START_SECONDS": "600",
             "AWS_EC2_METADATA_DISABLED": "true",
             "XDG_CONFIG_HOME": str(self.folder),
             "NO_PROXY": "127.0.0.1",
             **settings,
         }
-        self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=300, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=900, trust_env=False)
 
     @property
     def store(self):

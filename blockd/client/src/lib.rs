@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 pub use protocol::{
     Attach, Attached, AttachedMemory, Capture, Fault, MachineState, MemoryCapture, MemorySource, OnFault,
-    Refusal, RefusalKind, Status,
+    Refusal, RefusalKind, Status, Subject,
 };
 use protocol::{Envelope, Reply, Request};
 
@@ -96,8 +96,8 @@ impl Client {
         self.call(Request::Release { snapshot }).await
     }
 
-    /// Waits until an owner that is not in `known` has a storage fault, and returns all who have one.
-    pub async fn await_faults(&self, known: Vec<String>) -> Result<Vec<Fault>, Error> {
+    /// Waits until the storage faults are no longer those in `known`, and returns them all.
+    pub async fn await_faults(&self, known: Vec<Fault>) -> Result<Vec<Fault>, Error> {
         self.call(Request::AwaitFaults { known }).await
     }
 

@@ -29,7 +29,7 @@ pub enum Request {
     Capture(Capture),
     AwaitDurable { snapshot: SnapshotId },
     Release { snapshot: SnapshotId },
-    AwaitFaults { known: Vec<String> },
+    AwaitFaults { known: Vec<Fault> },
     Status,
     Exit,
 }
@@ -127,10 +127,18 @@ pub struct MemoryCapture {
     pub from_process: Option<u32>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fault {
-    pub owner: String,
+    pub subject: Subject,
     pub cause: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Owner(String),
+    /// It has waited too long for a page of a memory file. Others who share that file may be unaffected.
+    Process(u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -154,6 +162,8 @@ pub struct Status {
 pub struct AttachmentStatus {
     pub owner: String,
     pub on_fault: OnFault,
+    /// Why requests are waiting, if storage is failing them.
+    pub stall: Option<String>,
     pub disks: Vec<PathBuf>,
     #[serde(default)]
     pub writable: bool,

@@ -30,7 +30,8 @@ const THREADS: std::ops::RangeInclusive<usize> = 2..=16;
 pub struct Fuse {
     mount: PathBuf,
     connection: Arc<File>,
-    was_kept: bool,
+    /// The name of the mount, which is new for each connection.
+    id: String,
     keeper: Keeper,
     files: DashMap<u64, Arc<Device>>,
 }
@@ -39,19 +40,19 @@ impl Fuse {
     /// Takes over the keeper's connection, or mounts a new one. Requests wait until [`Self::serve`].
     pub fn connect(folder: &Folder) -> Result<Arc<Self>> {
         let (keeper, mount) = (Keeper::new(folder.path()), folder.mount());
-        let kept = keeper.connection()?.filter(|_| is_mounted(&mount));
-        let was_kept = kept.is_some();
-        let connection = Arc::new(match kept {
-            Some(connection) => connection,
+        let kept = keeper.connection()?.zip(mounted_id(&mount)).filter(|(connection, _)| resend(connection));
+        let (connection, id) = match kept {
+            Some(kept) => kept,
             None => shut_down(folder).and_then(|()| mount_new(&mount))?,
-        });
+        };
+        let connection = Arc::new(connection);
         keeper.supervise(connection.clone())?;
-        Ok(Arc::new(Self { mount, connection, was_kept, keeper, files: DashMap::new() }))
+        Ok(Arc::new(Self { mount, connection, id, keeper, files: DashMap::new() }))
     }
 
-    /// Whether files that were open before this daemon started still work.
-    pub fn was_kept(&self) -> bool {
-        self.was_kept
+    /// A file that was opened under another ID no longer works.
+    pub fn id(&self) -> &str {
+        &self.id
     }
 
     pub fn keeper(&self) -> &Keeper {
@@ -59,16 +60,6 @@ impl Fuse {
     }
 
     pub fn serve(self: &Arc<Self>) -> Result<()> {
-        if self.was_kept {
-            let resend = OutHeader {
-                len: size_of::<OutHeader>() as u32,
-                error: NotifyOpcode::Resend as i32,
-                unique: 0,
-            };
-            if let Err(error) = (&*self.connection).write(resend.as_slice()) {
-                tracing::warn!(%error, "FUSE requests that were in flight cannot be sent again before Linux 6.9");
-            }
-        }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         for _ in 0..cores.clamp(*THREADS.start(), *THREADS.end()) {
             let (fuse, runtime) = (self.clone(), tokio::runtime::Handle::current());
@@ -108,6 +99,15 @@ pub fn shut_down(folder: &Folder) -> Result<()> {
     }
 }
 
+/// Queues again the requests that the last daemon had read. Before Linux 6.9 that cannot be done, and those
+/// would hang for ever, so the connection is better given up and its users ended with a reason.
+fn resend(mut connection: &File) -> bool {
+    let notice =
+        OutHeader { len: size_of::<OutHeader>() as u32, error: NotifyOpcode::Resend as i32, unique: 0 };
+    let sent = connection.write(notice.as_slice());
+    sent.inspect_err(|error| tracing::warn!(%error, "the FUSE connection cannot be taken over")).is_ok()
+}
+
 fn file_name(device: &Device) -> String {
     let role = match device.role {
         Role::Disk => "disk",
@@ -118,15 +118,17 @@ fn file_name(device: &Device) -> String {
 }
 
 /// Asks the mount table, because asking the folder would wait for this very daemon.
-fn is_mounted(mount: &Path) -> bool {
+fn mounted_id(mount: &Path) -> Option<String> {
     let escape = |path: String, (from, to): (&str, &str)| path.replace(from, to);
     let escapes = [("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012")];
     let wanted = escapes.into_iter().fold(mount.to_string_lossy().into_owned(), escape);
     let table = fs::read("/proc/self/mounts").unwrap_or_default();
-    String::from_utf8_lossy(&table).lines().any(|line| line.split(' ').nth(1) == Some(&wanted))
+    let table = String::from_utf8_lossy(&table);
+    let line = table.lines().rfind(|line| line.split(' ').nth(1) == Some(&wanted))?;
+    line.split(' ').next().map(str::to_owned)
 }
 
-fn mount_new(folder: &Path) -> Result<File> {
+fn mount_new(folder: &Path) -> Result<(File, String)> {
     match fs::create_dir(folder) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(Error::file(folder)(error)),
         _ => {}
@@ -136,7 +138,8 @@ fn mount_new(folder: &Path) -> Result<File> {
     // VMMs run as other users. They are kept out by the folder above, and are handed only their own files.
     let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", connection.as_raw_fd());
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOATIME;
-    mount(Some("aenv"), folder, Some("fuse.aenv"), flags, Some(&*options))
+    let id = format!("aenv-{:016x}", rand::random::<u64>());
+    mount(Some(&*id), folder, Some("fuse.aenv"), flags, Some(&*options))
         .map_err(Error::system("mount FUSE"))?;
-    Ok(connection)
+    Ok((connection, id))
 }

@@ -17,6 +17,7 @@ use vm_memory::ByteValued;
 
 use super::{Fuse, file_name};
 use crate::device::{Device, Role};
+use crate::thread::Thread;
 
 const ROOT: u64 = 1;
 const PROTOCOL_MINOR: u32 = 31;
@@ -67,7 +68,7 @@ impl Session<'_> {
     fn dispatch(&mut self, header: &InHeader, body: &[u8]) -> Result<(), Errno> {
         let InHeader { unique, nodeid: node, .. } = *header;
         let answer = match Opcode::from(header.opcode) {
-            Opcode::Read => return self.read(unique, self.device(node)?, split(body)?.0),
+            Opcode::Read => return self.read(header, self.device(node)?, split(body)?.0),
             Opcode::Write => return self.write(unique, self.device(node)?, split(body)?),
             Opcode::Fallocate => return self.fallocate(unique, self.device(node)?, split(body)?.0),
             Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt => return Ok(()),
@@ -99,7 +100,7 @@ impl Session<'_> {
 
     fn read(
         &mut self,
-        unique: u64,
+        &InHeader { unique, pid, .. }: &InHeader,
         device: Arc<Device>,
         ReadIn { offset, size, .. }: ReadIn,
     ) -> Result<(), Errno> {
@@ -110,7 +111,7 @@ impl Session<'_> {
         } else {
             self.later(unique, async move {
                 let mut buffer = vec![0; length];
-                device.read(offset, &mut buffer).await.map(|()| buffer)
+                device.read(offset, &mut buffer, pid.try_into().ok().map(Thread)).await.map(|()| buffer)
             });
         }
         Ok(())

@@ -145,6 +145,7 @@ impl Ublk {
         let start_rings = async || {
             // Some kernels refuse the 65th device unless told otherwise; others have no such limit.
             let _ = fs::write("/sys/module/ublk_drv/parameters/ublks_max", "65536");
+            keep_udev_away();
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             (0..cores.min(MAX_THREADS)).map(|_| RingHandle::spawn()).collect()
         };
@@ -210,6 +211,24 @@ fn parameters(device: &Device) -> sys::ublk_params {
             ..Default::default()
         },
         ..Default::default()
+    }
+}
+
+/// udev would probe each new disk as root, and might then assemble an array or link a label that a guest wrote.
+fn keep_udev_away() {
+    const RULES: &str = "/run/udev/rules.d";
+    const RULE: &str = concat!(
+        r#"SUBSYSTEM=="block", KERNEL=="ublkb*", OPTIONS:="nowatch", "#,
+        r#"ENV{UDEV_DISABLE_PERSISTENT_STORAGE_RULES_FLAG}="1", ENV{SYSTEMD_READY}="0""#,
+        "\n"
+    );
+    if Path::new("/run/udev").is_dir() {
+        match fs::create_dir_all(RULES).and_then(|()| fs::write(format!("{RULES}/10-aenv.rules"), RULE)) {
+            Ok(()) => {
+                drop(Command::new("udevadm").args(["control", "--reload"]).stderr(Stdio::null()).status())
+            }
+            Err(error) => tracing::warn!(%error, "udev may probe guests' disks"),
+        }
     }
 }
 

@@ -65,7 +65,7 @@ impl Request {
     pub async fn run_slowly(&mut self, queue: &Queue) -> i32 {
         let (device, offset) = (&queue.device, self.offset);
         let outcome = match self.operation {
-            sys::UBLK_IO_OP_READ => device.read(offset, &mut self.data[..self.length]).await,
+            sys::UBLK_IO_OP_READ => device.read(offset, &mut self.data[..self.length], None).await,
             sys::UBLK_IO_OP_WRITE => device.write(offset, &self.data[..self.length]).await,
             _ => device.zero(offset, self.length as u64).await,
         };

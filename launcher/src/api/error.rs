@@ -51,6 +51,7 @@ impl From<Error> for ApiError {
                 StatusCode::TOO_MANY_REQUESTS
             }
             Error::Unresponsive(_)
+            | Error::StorageFault(_)
             | Error::Catalogue(Unavailable { .. })
             | Error::Blockd(Refused(Refusal { kind: RefusalKind::StoreUnavailable, .. })) => {
                 StatusCode::SERVICE_UNAVAILABLE

@@ -67,10 +67,7 @@ fn kernel() -> Finding {
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= FUSE_RESEND {
         return Ok((Verdict::Ok, format!("Linux {release}")));
     }
-    Ok((
-        Verdict::Limited,
-        format!("Linux {release}; before 6.9, a guest can hang if aenv-blockd dies under it"),
-    ))
+    Ok((Verdict::Limited, format!("Linux {release}; before 6.9, running sandboxes end if aenv-blockd dies")))
 }
 
 fn kvm(server: &ServerSettings) -> (Verdict, String) {

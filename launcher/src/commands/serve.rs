@@ -90,7 +90,7 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
     tracing::info!("disks: {}, because {}", status.front_end, status.front_end_reason);
 
     let slots = SlotPool::open(super::slots_folder(&settings.home)).await?;
-    Ok(Node::new(Catalogue::new(store), blockd, vmm, slots, guest_image))
+    Ok(Node::new(Catalogue::new(store), blockd, vmm, slots, guest_image, server.start_limit))
 }
 
 fn key_policy(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<KeyPolicy> {

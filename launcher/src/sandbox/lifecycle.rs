@@ -125,8 +125,9 @@ impl Lifecycle {
             tokio::select! {
                 biased;
                 failure = failure_of(self.machine.as_ref()) => self.ended = Some(reason_for(failure)),
-                () = sleep_until(self.next_deadline()) => self.reach_deadline().await,
+                // Before the deadline: an extension may have waited here while a long step let that pass.
                 Some(command) = inbox.recv() => killer = self.obey(command).await,
+                () = sleep_until(self.next_deadline()) => self.reach_deadline().await,
             }
         };
         // The reason goes first, for the clients whose streams are about to be cut.

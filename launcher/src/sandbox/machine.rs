@@ -6,17 +6,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_blockd_client::{Attach, Attached, Capture, MachineState, MemoryCapture, MemorySource, OnFault};
+use aenv_blockd_client::{
+    Attach, Attached, Capture, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
+};
 use aenv_registry_cache::{RunConfig, SnapshotId, describe};
-use aenv_vmm::{BootSpec, Guest, Identity, Init, Pages, RestoreSpec, Shape, Slot, Vm};
+use aenv_vmm::{BootSpec, Guest, GuestError, Identity, Init, Pages, RestoreSpec, Shape, Slot, Vm};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Placement, new_id};
 use crate::error::{Error, Result};
 use crate::node::Node;
 
-/// Inside the 60 seconds that E2B's clients wait, so that they hear the cause.
-const INIT_PATIENCE: Duration = Duration::from_secs(50);
 /// A boot under emulation, on a busy host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(180);
 const THAW_PATIENCE: Duration = Duration::from_secs(10);
@@ -73,7 +73,7 @@ impl Machine {
                 memory_sink: memory.sink,
             };
             let vm = node.vmm.boot(&site.slot, spec).await?;
-            unless_ended(&*vm, site.slot.guest().wait_ready(BOOT_PATIENCE)).await?;
+            unless_ended(node, &*vm, site.slot.guest().wait_ready(BOOT_PATIENCE)).await?;
             Ok((vm, shape))
         };
         let launched = unless_faulted(node, &site.owner, launch).await;
@@ -101,9 +101,12 @@ impl Machine {
             };
             let vm = node.vmm.restore(&site.slot, spec).await?;
             vm.resume().await?;
-            unless_ended(&*vm, site.slot.guest().init(init, INIT_PATIENCE)).await?;
+            unless_ended(node, &*vm, site.slot.guest().init(init, node.start_limit)).await?;
             Ok((vm, shape))
         };
+        // The limit is on the whole, since the VMM too may be the one that waits for a page.
+        let late = |_| Err(GuestError::TimedOut(node.start_limit).into());
+        let launch = async { tokio::time::timeout(node.start_limit, launch).await.unwrap_or_else(late) };
         let launched = unless_faulted(node, &site.owner, launch).await;
         site.into_machine(node, launched).await
     }
@@ -156,7 +159,7 @@ impl Machine {
     pub async fn thaw(&self) -> Result<()> {
         unless_faulted(&self.node, &self.owner, async { Ok(self.vm.resume().await?) }).await?;
         // Its clock stood still meanwhile. A guest that is too busy to be told is no reason to end it.
-        if let Err(error) = unless_ended(&*self.vm, self.guest().set_clock(THAW_PATIENCE)).await {
+        if let Err(error) = unless_ended(&self.node, &*self.vm, self.guest().set_clock(THAW_PATIENCE)).await {
             tracing::warn!(owner = self.owner, %error, "the guest's clock is behind by the time that it was frozen");
         }
         Ok(())
@@ -166,8 +169,8 @@ impl Machine {
     pub async fn failure(&self) -> Error {
         tokio::select! {
             biased;
-            cause = self.node.fault_of(&self.owner) => Error::StorageFault(cause),
-            exit = self.vm.wait() => aenv_vmm::Error::Exited(exit).into(),
+            cause = self.node.fault_of(Subject::Owner(self.owner.clone())) => Error::StorageFault(cause),
+            failure = process_failure(&self.node, &*self.vm) => failure,
         }
     }
 
@@ -247,18 +250,34 @@ async fn clear(node: &Node, owner: &str, slot: Option<Slot>) {
 }
 
 async fn unless_faulted<T>(node: &Node, owner: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::select! {
+    let outcome = tokio::select! {
+        biased;
+        cause = node.fault_of(Subject::Owner(owner.into())) => Err(Error::StorageFault(cause)),
         outcome = work => outcome,
-        cause = node.fault_of(owner) => Err(Error::StorageFault(cause)),
+    };
+    match outcome {
+        // Our patience may run out before blockd's, and then the guest or the VMM is not to blame.
+        Err(
+            late @ (Error::Guest(GuestError::TimedOut(_)) | Error::Vmm(aenv_vmm::Error::TimedOut { .. })),
+        ) => Err(node.stall_of(owner).await.map_or(late, Error::StorageFault)),
+        outcome => outcome,
     }
 }
 
 async fn unless_ended(
+    node: &Node,
     vm: &dyn Vm,
-    call: impl Future<Output = Result<(), aenv_vmm::GuestError>>,
+    call: impl Future<Output = Result<(), GuestError>>,
 ) -> Result<()> {
     tokio::select! {
         outcome = call => Ok(outcome?),
-        exit = vm.wait() => Err(aenv_vmm::Error::Exited(exit).into()),
+        failure = process_failure(node, vm) => Err(failure),
+    }
+}
+
+async fn process_failure(node: &Node, vm: &dyn Vm) -> Error {
+    tokio::select! {
+        cause = node.fault_of(Subject::Process(vm.handle().pid)) => Error::StorageFault(cause),
+        exit = vm.wait() => aenv_vmm::Error::Exited(exit).into(),
     }
 }

@@ -78,6 +78,8 @@ struct Counters {
 #[derive(Debug)]
 pub struct Cache {
     folder: PathBuf,
+    /// Chunks are the same in every store, but records are not.
+    store_url: String,
     bound: u64,
     segment_slots: u32,
     max_segments: usize,
@@ -122,6 +124,7 @@ impl Cache {
         }
         Ok(Self {
             folder: folder.into(),
+            store_url: String::new(),
             bound,
             segment_slots,
             max_segments,
@@ -132,6 +135,10 @@ impl Cache {
             counters: Counters::default(),
             failing: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn for_store(self, url: &str) -> Self {
+        Self { store_url: url.into(), ..self }
     }
 
     pub fn stats(&self) -> CacheStats {
@@ -171,7 +178,7 @@ impl Cache {
 
     /// The bytes last kept for an object of the store.
     pub(crate) fn get_record(&self, store_key: &str) -> Option<Vec<u8>> {
-        let key = record_key(store_key);
+        let key = self.record_key(store_key);
         let (segment, first) = self.segment_at(self.index.get(&key)?)?;
         let count = Slot::check(&segment.read(first, 1)?)?.count.min(self.segment_slots);
         self.touch(&segment, first, count);
@@ -186,7 +193,7 @@ impl Cache {
     pub(crate) fn put_record(&self, store_key: &str, bytes: &[u8]) {
         let mut blocks = [&(bytes.len() as u64).to_le_bytes(), bytes].concat();
         blocks.resize(blocks.len().next_multiple_of(BLOCK), 0);
-        self.put(record_key(store_key), &blocks);
+        self.put(self.record_key(store_key), &blocks);
     }
 
     /// A failure only means a later miss, so it is logged and not passed on.
@@ -214,14 +221,14 @@ impl Cache {
         Some((segment.clone(), address.slot))
     }
 
+    /// In a domain of its own, so that no chunk that a guest writes can have a record's key.
+    fn record_key(&self, store_key: &str) -> Key {
+        blake3::derive_key("aenv cache record", format!("{}/{store_key}", self.store_url).as_bytes())
+    }
+
     fn segment_path(&self, number: u32) -> PathBuf {
         self.folder.join(format!("{number:08x}.segment"))
     }
-}
-
-/// In a domain of its own, so that no chunk that a guest writes can have a record's key.
-fn record_key(store_key: &str) -> Key {
-    blake3::derive_key("aenv cache record", store_key.as_bytes())
 }
 
 /// A read from a cache file, which the caller may perform itself, as through io_uring.

@@ -3,7 +3,7 @@
 pub(crate) mod locator;
 pub(crate) mod record;
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, Index, SealedLayer, Target};
 use parking_lot::RwLock;
@@ -20,6 +20,8 @@ pub struct Layer {
     id: LayerId,
     record: LayerRecord,
     locations: RwLock<Vec<Location>>,
+    /// Whether this process has had `locations` from the store itself, and not only from the cache.
+    pub(crate) confirmed: AtomicBool,
     /// For a stock layer, whose pieces are windows of a blob, and which has no chunks or locations.
     stock: Option<Stock>,
     /// Where the cache last had each chunk, which spares a warm read the cache's index.
@@ -38,7 +40,14 @@ pub struct ChunkSlice {
 impl Layer {
     pub(crate) fn new(id: LayerId, record: LayerRecord, locations: Vec<Location>) -> Result<Self> {
         let cache_hints = record.chunks.iter().map(|_| AtomicU64::new(0)).collect();
-        let layer = Self { id, record, locations: RwLock::default(), stock: None, cache_hints };
+        let layer = Self {
+            id,
+            record,
+            locations: RwLock::default(),
+            confirmed: false.into(),
+            stock: None,
+            cache_hints,
+        };
         layer.relocate(locations).map(|()| layer)
     }
 
@@ -48,7 +57,14 @@ impl Layer {
         let disk_size = disk_size.div_ceil(BLOCK_SIZE).saturating_mul(BLOCK_SIZE);
         let record = LayerRecord { disk_size, chunks: Vec::new(), pieces: stock.pieces(), index };
         let cache_hints = record.pieces.iter().map(|_| AtomicU64::new(0)).collect();
-        Self { id, record, locations: RwLock::default(), stock: Some(stock), cache_hints }
+        Self {
+            id,
+            record,
+            locations: RwLock::default(),
+            confirmed: true.into(),
+            stock: Some(stock),
+            cache_hints,
+        }
     }
 
     pub fn id(&self) -> LayerId {

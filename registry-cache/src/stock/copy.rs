@@ -32,6 +32,7 @@ impl Registry {
     /// Makes a stack independent of any origin: when this succeeds, all that it reads is in the store and has
     /// been checked. It must come before anything is stored on top. Returns what the store grew by.
     pub async fn verify(&self, stack: &Stack) -> Result<u64> {
+        self.confirm_locators(stack).await?;
         let copies: Vec<_> =
             stack.unverified().map(|stock| stock.verify(&self.shared.fetcher, None)).collect();
         // No copy is dropped half done when another fails, since that would leave its parts in the store.

@@ -10,6 +10,7 @@ mod dedup;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 use std::ops::AddAssign;
+use std::sync::atomic::Ordering::Release;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, ExtentMap};
 use bytes::Bytes;
@@ -187,7 +188,7 @@ impl LayerWriter {
             self.registry.cache().inspect(|cache| cache.put_record(&key, &bytes));
             self.stats.bytes_stored += bytes.len() as u64;
         }
-        self.registry.remember(Layer::new(id, record, locations)?);
+        self.registry.remember(Layer::new(id, record, locations)?).confirmed.store(true, Release);
         Ok((id, self.stats))
     }
 

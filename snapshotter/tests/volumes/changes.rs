@@ -93,3 +93,32 @@ async fn only_the_pages_that_a_process_wrote_are_copied() {
     assert!(contents(&sink).await == expected);
     assert!(matches!(copy_private_pages(pid, u64::MAX, &sink), Err(Error::NotMapped { mapped: 0, .. })));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_locator_that_only_the_cache_has_is_never_stored() {
+    let (folder, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let data = noise(3, SIZE / 2);
+    let mut ids = Vec::new();
+    for place in [&folder, &elsewhere] {
+        let node = Node::open(place.path()).await;
+        let volume = node.zeros(SIZE).await;
+        volume.write(0, &data).await.unwrap();
+        ids = node.seal(&volume).await.store(&node.registry, &Content::Disk).await.unwrap().0.layer_ids();
+    }
+
+    // The store is emptied under a warm cache, and a copy of the data is written beside the original.
+    std::fs::remove_dir_all(folder.path().join("store")).unwrap();
+    let node = Node::open(folder.path()).await;
+    let volume = node.volume_on(&Layers::new(SIZE as u64, node.registry.open_stack(&ids).await.unwrap()));
+    volume.write(SIZE as u64 / 2, &data).await.unwrap();
+    let captured = node.seal(&volume).await;
+    assert!(captured.store(&node.registry, &Content::Disk).await.is_err(), "it cannot be durable");
+
+    // The same layer is imported again, into other packs.
+    std::fs::rename(elsewhere.path().join("store"), folder.path().join("store")).unwrap();
+    let (stack, stats) = captured.store(&node.registry, &Content::Disk).await.unwrap();
+    assert_eq!(stats.new_chunks, 0);
+    std::fs::remove_dir_all(folder.path().join("cache")).unwrap();
+    let stack = Node::open(folder.path()).await.registry.open_stack(&stack.layer_ids()).await.unwrap();
+    assert!(contents(&Volume::new(&Layers::new(SIZE as u64, stack), None)).await == data.repeat(2));
+}

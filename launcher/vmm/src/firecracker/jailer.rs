@@ -85,6 +85,7 @@ impl Jailer {
 }
 
 struct Bind {
+    read_only: bool,
     source: CString,
     target: CString,
 }
@@ -98,7 +99,7 @@ fn share(jail: &Jail, name: &str, source: &Path) -> io::Result<Option<Bind>> {
         return Ok(None);
     }
     File::create_new(&target)?;
-    Ok(Some(Bind { source: c_path(source)?, target: c_path(&target)? }))
+    Ok(Some(Bind { read_only: name == super::MEMORY, source: c_path(source)?, target: c_path(&target)? }))
 }
 
 fn mount_privately(root: &CString, binds: &[Bind]) -> io::Result<()> {
@@ -110,7 +111,14 @@ fn mount_privately(root: &CString, binds: &[Bind]) -> io::Result<()> {
     // The jail needs devices and a program, even if the filesystem that it is on was mounted to forbid them.
     apply(root, root, MsFlags::MS_BIND)?;
     apply(root, root, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_NOSUID)?;
-    Ok(binds.iter().try_for_each(|bind| apply(&bind.source, &bind.target, MsFlags::MS_BIND))?)
+    for Bind { source, target, read_only } in binds {
+        apply(source, target, MsFlags::MS_BIND)?;
+        // Otherwise a VMM that was taken over could map it shared, and write to pages that other guests use.
+        if *read_only {
+            apply(source, target, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY)?;
+        }
+    }
+    Ok(())
 }
 
 fn c_path(path: &Path) -> io::Result<CString> {
