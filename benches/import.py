@@ -25,6 +25,7 @@ import images
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 MB = 1_000_000
+UNPACK = ["umoci", "--log=error", "raw", "unpack", "--image"]
 
 Samples = defaultdict[str, list[float]]
 
@@ -125,7 +126,7 @@ class Bench:
         """Unlike an import, this is not made to wait for the disk."""
         with self.scratch() as scratch:
             tree, disk = scratch / "tree", scratch / "disk"
-            unpack = run("umoci", "raw", "unpack", "--image", f"{self.layout}:py", tree)
+            unpack = run(*UNPACK, f"{self.layout}:py", tree)
             disk.touch()
             lazy = "lazy_itable_init=1,lazy_journal_init=1"
             make = run("mke2fs", "-q", "-t", "ext4", "-E", lazy, "-d", tree, disk, "64G")
@@ -156,7 +157,7 @@ class Bench:
             run("restic", "--no-cache", "init", env=env)
             sizes = []
             for tag in ["base", "py"]:
-                run("umoci", "raw", "unpack", "--image", f"{self.layout}:{tag}", scratch / tag)
+                run(*UNPACK, f"{self.layout}:{tag}", scratch / tag)
                 run("restic", "--no-cache", "backup", scratch / tag, env=env)
                 sizes.append(folder_size(scratch / "repository"))
             self.samples["restic growth"].append(sizes[1] - sizes[0])

@@ -1,5 +1,6 @@
 //! `aenv-image`: brings images into the store, lists them, and gets at their disks.
 
+mod allocator;
 mod export;
 mod from_file;
 mod import;
@@ -58,6 +59,7 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    allocator::return_large_buffers();
     let Cli { command, common } = Cli::parse();
     let run = async |settings| match command {
         Command::Import(arguments) => import::run(&settings, arguments).await,
