@@ -98,6 +98,7 @@ pub(crate) fn canonical_host(text: &str) -> String {
 
 fn is_host(host: &str) -> bool {
     host.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
+        && !host.ends_with(':')
         && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-:[]".contains(c))
         && reqwest::Url::parse(&format!("https://{host}")).is_ok()
 }
@@ -169,7 +170,7 @@ mod tests {
 
     #[test]
     fn nothing_that_could_change_a_url_is_a_reference() {
-        let texts = "|App|a b|a/../b|../a|./a|/a|a/|a:|a:..|a?b|a#b|a..b|a@sha256:0|a@md5:00|u@h.x/a|h.x:y/a|http://h.x/a";
+        let texts = "|App|a b|a/../b|../a|./a|/a|a/|a:|a:..|a?b|a#b|a..b|a@sha256:0|a@md5:00|oci:/a|u@h.x/a|h.x:y/a|http://h.x/a";
         for text in texts.split('|') {
             assert!(text.parse::<Reference>().is_err(), "{text}");
         }
