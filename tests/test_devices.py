@@ -89,7 +89,7 @@ def test_what_was_written_can_be_committed_once_it_is_unmounted(node):
     subprocess.run(["mount", device, folder], check=True)
     try:
         (folder / "added").write_text("by hand")
-        assert "mounted" in node.refuses("aenv-image", "detach", device, "--commit", "three")
+        assert "unmount it first" in node.refuses("aenv-image", "detach", device, "--commit", "three")
     finally:
         subprocess.run(["umount", folder], check=True)
     node.run("aenv-image", "detach", device, "--commit", "three")
