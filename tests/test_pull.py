@@ -39,7 +39,7 @@ def test_a_pulled_image_starts(node, address):
 
 
 def test_a_failed_pull_says_why(node, address):
-    assert "not" in node.refuses("aenv", "pull", f"{address}/no/such:1")
+    assert "has no image no/such:1" in node.refuses("aenv", "pull", f"{address}/no/such:1")
     assert "Connection refused" in node.refuses("aenv", "pull", f"127.0.0.1:{free_port()}/app:1")
     assert "not a valid name" in node.refuses("aenv", "pull", f"{address}/app", "--name", "../x")
 

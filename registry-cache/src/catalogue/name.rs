@@ -64,12 +64,11 @@ impl FromStr for Name {
         if repository.len() > MAX_REPOSITORY {
             return Err(invalid("it is longer than 255 characters"));
         }
-        let lower_case =
-            |part: &str| is_word(part, "") && !part.bytes().any(|byte| byte.is_ascii_uppercase());
-        if !path.split('/').all(lower_case) || !host.as_deref().is_none_or(|host| is_word(host, ":")) {
+        let lower_case = |part: &str| is_word(part) && !part.bytes().any(|byte| byte.is_ascii_uppercase());
+        if !path.split('/').all(lower_case) || !host.as_deref().is_none_or(is_valid_host) {
             return Err(invalid("use lower-case letters, digits, '.', '_' and '-', with '/' between parts"));
         }
-        if !tag.is_none_or(|tag| is_word(tag, "") && tag.len() <= MAX_TAG) {
+        if !tag.is_none_or(|tag| is_word(tag) && tag.len() <= MAX_TAG) {
             return Err(invalid("a tag is 1 to 128 letters, digits, '.', '_' and '-'"));
         }
         let is_hex =
@@ -92,9 +91,14 @@ fn is_host(part: &str) -> bool {
     part.contains(['.', ':']) || part == "localhost"
 }
 
-fn is_word(text: &str, also: &str) -> bool {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c) || also.contains(c);
-    !text.is_empty() && !text.starts_with(['.', ':']) && text.chars().all(allowed)
+fn is_valid_host(host: &str) -> bool {
+    let is_port = |port: &str| is_word(port) && port.parse::<u16>().is_ok();
+    host.split_once(':').map_or_else(|| is_word(host), |(name, port)| is_word(name) && is_port(port))
+}
+
+fn is_word(text: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    !text.is_empty() && !text.starts_with('.') && text.chars().all(allowed)
 }
 
 impl fmt::Display for Name {
@@ -151,6 +155,8 @@ mod tests {
             "a:",
             "a:..",
             "a!b",
+            "oci:/dir",
+            "oci:dir/sub",
             "a b",
             "App",
             "é",
