@@ -1,13 +1,23 @@
 """The programs as a person uses them."""
 
+import functools
+import hashlib
+import http.server
 import json
 import os
 import pty
 import select
+import shutil
 import subprocess
+import tarfile
 import termios
+import threading
+from pathlib import Path
+
+import pytest
 
 from support import eventually
+from support.layers import entry, write_tar
 from support.node import KEY, PROGRAMS, Node
 
 SAVED_ONLY = {"AENV_URL": None, "AENV_API_KEY": None}
@@ -77,3 +87,36 @@ def test_doctor_says_what_is_missing():
 def test_every_program_has_help():
     for program in ["aenv", "aenv-image", "aenv-cache", "aenv-server", "aenv-blockd", "aenv-keeper"]:
         assert program in subprocess.check_output([PROGRAMS / program, "--help"], text=True)
+
+
+@pytest.mark.lab
+def test_setup_downloads_firecracker_where_kvm_works_and_checks_it(host, tmp_path):
+    programs = {name: shutil.which(name) for name in ["firecracker", "jailer"]}
+    if not (host["kvm"] and all(programs.values())):
+        pytest.skip("this needs KVM, and firecracker and jailer on PATH to make a release of")
+    archive = tmp_path / "releases/v1.16.1/firecracker-v1.16.1-x86_64.tgz"
+    archive.parent.mkdir(parents=True)
+    with tarfile.open(archive, "w:gz", compresslevel=1) as release:
+        for name, path in programs.items():
+            release.add(os.path.realpath(path), f"release-v1.16.1-x86_64/{name}-v1.16.1-x86_64")
+    checksum = archive.with_name(archive.name + ".sha256.txt")
+
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "releases")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, Node() as node:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        assets = tmp_path / "assets"
+        assets.mkdir()
+        for item in Path(node.env.get("AENV_ASSETS", "/var/cache/aenv")).iterdir():
+            if item.name.startswith(("kernel-", "base-")):
+                (assets / item.name).symlink_to(item)
+        node.run(
+            "aenv-image", "import", f"rootfs:{write_tar(tmp_path / 'tar', [entry('x')])}", "--name", "base"
+        )
+        releases = f"http://127.0.0.1:{server.server_port}"
+        node.env.update(PATH=str(tmp_path), AENV_ASSETS=str(assets), AENV_FIRECRACKER_RELEASES=releases)
+
+        checksum.write_text(f"{'0' * 64}  {archive.name}\n")
+        assert "nothing was installed" in node.refuses("aenv-server", "setup")
+        checksum.write_text(f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}\n")
+        assert "Firecracker 1.16.1" in node.run("aenv-server", "setup").stdout
+        server.shutdown()

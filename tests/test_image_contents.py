@@ -1,5 +1,6 @@
 """Images whose layers do awkward things, seen from inside a real guest."""
 
+import hashlib
 import shutil
 import struct
 import subprocess
@@ -94,3 +95,30 @@ def test_an_image_without_bash_or_etc(node, tmp_path, shell):
     for name in ["hosts", "hostname", "resolv.conf"]:
         child.files.write(f"/etc/{name}", "# mine")
         assert child.files.read(f"/etc/{name}") == "# mine"
+
+
+def test_what_a_guest_wrote_can_be_checked_and_exported(node, sandbox, tmp_path):
+    script = """
+        set -e; mkdir many; (cd many; seq 2000 | xargs touch); head -c 3M /dev/urandom >large; ln large link
+        truncate -s 16M sparse; fallocate -l 2M reserved; sudo rm -r /usr/share/doc; sync; sha256sum <large
+    """
+    [digest, _] = sh(sandbox, script)
+    records = node.home / "store/snapshots"
+    before = set(records.glob("*/*"))
+    sandbox.pause()
+    node.await_durable()
+    [snapshot] = [record.name for record in set(records.glob("*/*")) - before]
+
+    node.run("aenv-image", "export", snapshot, f"raw:{tmp_path}/disk")
+    for options in [["-p", "-E", "journal_only"], ["-fn"]]:
+        subprocess.run(["e2fsck", *options, tmp_path / "disk"], check=True)
+
+    node.run("aenv-image", "export", snapshot, f"oci:{tmp_path}/layout")
+    subprocess.run(["umoci", "raw", "unpack", "--image", tmp_path / "layout", tmp_path / "tree"], check=True)
+    home = tmp_path / "tree/home/user"
+    assert len(list((home / "many").iterdir())) == 2000
+    assert hashlib.sha256((home / "link").read_bytes()).hexdigest() == digest
+    assert ((home / "large").stat().st_nlink, (home / "large").stat().st_uid) == (2, 1000)
+    assert ((home / "sparse").stat().st_size, (home / "reserved").read_bytes()) == (16 << 20, bytes(2 << 20))
+    assert not (tmp_path / "tree/usr/share/doc").exists()
+    shutil.rmtree(tmp_path)

@@ -8,6 +8,7 @@
 //! record on disk before it has any effect, the kernel keeps ublk devices, and `aenv-keeper` keeps the FUSE
 //! connection. The next blockd takes all of them over, and requests that were in flight are sent again.
 
+mod attach;
 mod attachment;
 mod capture;
 mod daemon;

@@ -34,16 +34,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, options: &Options
     let store = prepare_store(settings).await?;
 
     let assets = Assets::new(&server.assets).with_mirrors(options.debian_mirror.clone());
-    // Side by side, and not on a thread of the runtime, since a download has a runtime of its own.
-    let (guest, rootfs) = std::thread::scope(|scope| {
-        let guest = scope.spawn(|| prepare_guest(&assets, server, options));
-        let rootfs = assets.ensure_base_rootfs();
-        (guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), rootfs)
-    });
-    let rootfs = guest.and_then(|()| Ok(rootfs?))?;
+    // A download has a runtime of its own, which cannot start inside this one.
+    let rootfs = tokio::task::block_in_place(|| prepare_assets(&assets, server, options))?;
     // A `base` that is there may be the operator's own.
     if Catalogue::new(store).name(&"base".parse()?).await?.is_none() {
-        import_base(settings, rootfs.path).await?;
+        import_base(settings, rootfs).await?;
     }
 
     let (vmm, reason) = host::choose_vmm(server)?;
@@ -86,7 +81,8 @@ fn share_folder(path: &Path) -> std::io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(fs::metadata(path)?.mode() | 0o2070))
 }
 
-fn prepare_guest(assets: &Assets, server: &ServerSettings, options: &Options) -> anyhow::Result<()> {
+/// Returns the root filesystem of `base`.
+fn prepare_assets(assets: &Assets, server: &ServerSettings, options: &Options) -> anyhow::Result<PathBuf> {
     // They are often built in or loaded on demand; `doctor` says if one is really missing.
     let _ = Command::new("modprobe").args(["--all", "--quiet", "fuse", "tun"]).stderr(Stdio::null()).status();
     assets.ensure_kernel()?;
@@ -94,7 +90,7 @@ fn prepare_guest(assets: &Assets, server: &ServerSettings, options: &Options) ->
     if server.vmm != VmmChoice::Qemu && host::probe_kvm(server) == Kvm::Works {
         assets.ensure_firecracker(&options.firecracker_releases)?;
     }
-    Ok(())
+    Ok(assets.ensure_base_rootfs()?.path)
 }
 
 async fn import_base(settings: &Settings, rootfs: PathBuf) -> anyhow::Result<()> {
