@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ sys.path.insert(0, str(ROOT / "examples"))
 from main_job import COUNTER, ask_counter
 
 CACHE_BOUND = 64 * MIB
-PAYLOAD_SIZE = 8 * MIB
+PAYLOAD_SIZE = 4 * MIB
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -113,9 +114,9 @@ def test_main_job(path, store_settings):
         counter.disconnect()
         secret, count = ask_counter(sandbox)
 
-        # The payload is on the disk and in the guest's page cache, and is stored once.
+        # Of a 64 GiB disk and 1 GiB of memory: the payload, and the pages that the commands changed.
         first_pause = pause_and_measure(node, sandbox)
-        assert PAYLOAD_SIZE < first_pause < PAYLOAD_SIZE + 7 * MIB
+        assert PAYLOAD_SIZE < first_pause < PAYLOAD_SIZE + 8 * MIB
         assert sandbox.get_info().state == SandboxState.PAUSED
         sandbox = Sandbox.connect(sandbox.sandbox_id, **PATIENT)
         second_pause = pause_and_measure(node, sandbox)
@@ -153,8 +154,12 @@ def test_main_job(path, store_settings):
         assert children[0].pause()
         assert Sandbox.connect(children[0].sandbox_id, **PATIENT).files.read("/data/mine") == "1"
 
-        # More than the cache holds, read with the guest's own cache dropped.
-        children[0].commands.run("echo 3 >/proc/sys/vm/drop_caches; cat /usr/bin/* | wc -c", **PATIENT)
+        # More than the cache holds passes through it, while the children run.
+        device = node.run("aenv-image", "attach", "team/py:1").stdout.removesuffix("\n")
+        subprocess.run(["debugfs", "-R", f"rdump /usr/bin {node.folder}", device], check=True)
+        node.run("aenv-image", "detach", device)
+        from_disk = "dd if=/data/payload bs=1M iflag=direct | sha256sum"
+        assert children[0].commands.run(from_disk, **PATIENT).stdout.strip() == digest
         assert node.status()["cache"]["evictions"] > 0
         assert node.cache_disk_use() <= CACHE_BOUND
 

@@ -26,6 +26,8 @@ pub const KERNEL_ARGUMENTS: &str = concat!(
     "pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce cryptomgr.notests ",
     // To a guest, waiting for a page from the store looks like a lock-up or an unsteady clock.
     "nowatchdog tsc=reliable no_timer_check ",
+    // A task that sleeps on an asynchronous page fault may never be woken after a snapshot or a restore.
+    "no-kvmapf ",
     // Every page that the guest writes is a page to be saved.
     "transparent_hugepage=madvise init_on_alloc=0",
 );
