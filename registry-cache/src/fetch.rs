@@ -7,7 +7,6 @@
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -17,7 +16,6 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::format::FormatError;
-use crate::layer::locator;
 use crate::layer::record::Chunk;
 use crate::pack::{self, Location};
 use crate::stock::{Origins, windows};
@@ -156,26 +154,13 @@ impl Fetcher {
         }
     }
 
-    /// Reads a layer's locator from the store, whatever the cache has.
-    pub async fn reload_locator(&self, layer: &Layer) -> Result<()> {
-        let key = keys::locator(layer.id());
-        let found = self.store.get(&key, |bytes| Ok((locator::decode(layer.id(), &bytes)?, bytes))).await?;
-        let (locations, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
-        layer.relocate(locations)?;
-        layer.confirmed.store(true, Release);
-        if let Some(cache) = self.cache().filter(|cache| cache.get_record(&key).as_deref() != Some(&bytes)) {
-            cache.put_record(&key, &bytes);
-        }
-        Ok(())
-    }
-
     /// The pack is gone, which is what a reader sees after its chunks were moved to another.
     async fn read_relocated(&self, run: &Run) -> Result<Chunks> {
         for (old, Wanted { layer, number, .. }) in run {
             if layer.location(*number) != *old {
                 continue;
             }
-            self.reload_locator(layer).await?;
+            layer.reload_locator(&self.store, self.cache()).await?;
             if layer.location(*number) == *old {
                 return Err(Error::Missing { key: keys::pack(old.pack) });
             }

@@ -19,7 +19,7 @@
 //! Nothing read from the store or the cache is believed: each record, chunk and cached block is checked
 //! against both its checksum and the identity under which it was asked for.
 
-mod cache;
+pub mod cache;
 mod catalogue;
 mod error;
 mod fetch;
@@ -27,6 +27,7 @@ pub mod format;
 mod ids;
 mod layer;
 mod pack;
+pub mod prefetch;
 mod registry;
 mod stack;
 mod stock;

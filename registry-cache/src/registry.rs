@@ -140,7 +140,7 @@ impl Registry {
     /// A reader recovers from an old locator in the cache. A writer would copy it into a new layer for good.
     pub(crate) async fn confirm_locators(&self, stack: &Stack) -> Result<()> {
         let doubtful = stack.layers().iter().filter(|layer| !layer.confirmed.load(Acquire));
-        let reloads: Vec<_> = doubtful.map(|layer| self.shared.fetcher.reload_locator(layer)).collect();
+        let reloads: Vec<_> = doubtful.map(|layer| layer.reload_locator(self.store(), self.cache())).collect();
         stream::iter(reloads).buffer_unordered(CONCURRENT_LOADS).try_collect().await
     }
 

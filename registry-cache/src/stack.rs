@@ -72,12 +72,8 @@ impl Stack {
     /// Where the block at `offset` is stored; `None` if it is zeros, or is not in a chunk.
     pub fn block_slice(&self, offset: u64) -> Option<ChunkSlice> {
         let part = self.parts(offset..offset + BLOCK_SIZE).next();
-        part.filter(|part| part.layer.stock().is_none()).map(|Part { layer, extent }| ChunkSlice {
-            chunk: layer.chunk(extent.value.chunk),
-            location: layer.location(extent.value.chunk),
-            offset: extent.value.offset,
-            length: extent.length as u32,
-        })
+        part.filter(|part| part.layer.stock().is_none())
+            .map(|Part { layer, extent }| layer.slice(extent.value, extent.length as u32))
     }
 
     /// Gives `each` the cache reads that supply a range of whole blocks, with the disk offset of each; what

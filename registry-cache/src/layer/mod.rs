@@ -3,7 +3,7 @@
 pub(crate) mod locator;
 pub(crate) mod record;
 
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Release};
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, Index, SealedLayer, Target};
 use parking_lot::RwLock;
@@ -12,7 +12,7 @@ use crate::format::FormatError;
 use crate::pack::Location;
 use crate::stock::Stock;
 use crate::store::keys;
-use crate::{Error, LayerId, RemoteBlob, Result};
+use crate::{Cache, Error, LayerId, RemoteBlob, Result, Store};
 use record::{Chunk, InChunk, LayerRecord};
 
 #[derive(Debug)]
@@ -121,7 +121,25 @@ impl Layer {
         self.record.chunks.iter().copied().zip(self.locations.read().iter().copied()).collect()
     }
 
-    pub(crate) fn relocate(&self, locations: Vec<Location>) -> Result<()> {
+    /// `length` bytes of one of its chunks.
+    pub(crate) fn slice(&self, InChunk { chunk, offset }: InChunk, length: u32) -> ChunkSlice {
+        ChunkSlice { chunk: self.chunk(chunk), location: self.location(chunk), offset, length }
+    }
+
+    /// Reads its locator from the store, whatever the cache has.
+    pub(crate) async fn reload_locator(&self, store: &Store, cache: Option<&Cache>) -> Result<()> {
+        let key = keys::locator(self.id);
+        let found = store.get(&key, |bytes| Ok((locator::decode(self.id, &bytes)?, bytes))).await?;
+        let (locations, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
+        self.relocate(locations)?;
+        self.confirmed.store(true, Release);
+        if let Some(cache) = cache.filter(|cache| cache.get_record(&key).as_deref() != Some(&bytes)) {
+            cache.put_record(&key, &bytes);
+        }
+        Ok(())
+    }
+
+    fn relocate(&self, locations: Vec<Location>) -> Result<()> {
         if locations.len() != self.record.chunks.len() {
             let source = FormatError::damaged("it does not list the layer's chunks");
             return Err(Error::Format { key: keys::locator(self.id), source });
