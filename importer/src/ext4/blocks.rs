@@ -1,23 +1,46 @@
 //! The filesystem's view of the disk: metadata blocks wait in memory, and file data passes straight through.
+//!
+//! Every directory and long symlink has a block of its own that is nearly all zeros, and a layer of
+//! `node_modules` can have 100,000 of them. So all but the latest blocks wait compressed.
 
 use std::collections::{BTreeMap, btree_map};
 use std::ops::Range;
 
 use super::{BLOCK_SIZE, Block, Disk, Error, Result};
 
+/// 8 MiB.
+const MAX_PLAIN_BLOCKS: usize = 2048;
+
 pub(super) struct Blocks<'disk> {
     disk: &'disk mut dyn Disk,
-    held: BTreeMap<u32, Held>,
+    /// No block is in both of these.
+    plain: BTreeMap<u32, Held<Block>>,
+    packed: BTreeMap<u32, Held<[u8]>>,
 }
 
-struct Held {
-    data: Box<Block>,
+struct Held<Data: ?Sized> {
+    data: Box<Data>,
     changed: bool,
+}
+
+impl Held<Block> {
+    fn pack(self) -> Held<[u8]> {
+        // Copied, since shrinking the buffer in place would leave the heap full of gaps.
+        Held { data: lz4_flex::block::compress(&*self.data).as_slice().into(), changed: self.changed }
+    }
+}
+
+impl Held<[u8]> {
+    fn unpack(self) -> Held<Block> {
+        let mut data = Box::new([0; BLOCK_SIZE]);
+        lz4_flex::block::decompress_into(&self.data, &mut *data).expect("it was packed from a block");
+        Held { data, changed: self.changed }
+    }
 }
 
 impl<'disk> Blocks<'disk> {
     pub fn new(disk: &'disk mut dyn Disk) -> Self {
-        Self { disk, held: BTreeMap::new() }
+        Self { disk, plain: BTreeMap::new(), packed: BTreeMap::new() }
     }
 
     /// A metadata block, with what has been staged for it.
@@ -27,8 +50,9 @@ impl<'disk> Blocks<'disk> {
 
     /// Replaces a metadata block. If it was read and comes out the same, the layer does not get it.
     pub fn stage(&mut self, number: u32, data: &Block) {
-        if self.held.get(&number).is_none_or(|held| *held.data != *data) {
-            self.held.insert(number, Held { data: Box::new(*data), changed: true });
+        self.make_plain(number);
+        if self.plain.get(&number).is_none_or(|held| *held.data != *data) {
+            self.plain.insert(number, Held { data: Box::new(*data), changed: true });
         }
     }
 
@@ -50,21 +74,37 @@ impl<'disk> Blocks<'disk> {
     }
 
     pub fn zero(&mut self, range: Range<u32>) -> Result<()> {
-        self.held.extract_if(range.clone(), |_, _| true).for_each(drop);
+        self.plain.extract_if(range.clone(), |_, _| true).for_each(drop);
+        self.packed.extract_if(range.clone(), |_, _| true).for_each(drop);
         self.disk.zero(offset_of(range.start), offset_of(range.end - range.start)).map_err(Error::Disk)
     }
 
     /// Writes the changed blocks in disk order, apart from any file's data.
-    pub fn flush(self) -> Result<()> {
+    pub fn flush(mut self) -> Result<()> {
+        self.pack_all();
         self.disk.cut();
-        for (number, held) in self.held.into_iter().filter(|(_, held)| held.changed) {
-            self.disk.write(offset_of(number), &*held.data).map_err(Error::Disk)?;
+        for (number, held) in self.packed.into_iter().filter(|(_, held)| held.changed) {
+            self.disk.write(offset_of(number), &*held.unpack().data).map_err(Error::Disk)?;
         }
         Ok(())
     }
 
-    fn hold(&mut self, number: u32) -> Result<&mut Held> {
-        Ok(match self.held.entry(number) {
+    /// Makes room for one more plain block, and unpacks this one if it is held.
+    fn make_plain(&mut self, number: u32) {
+        if self.plain.len() >= MAX_PLAIN_BLOCKS {
+            self.pack_all();
+        }
+        self.plain.extend(self.packed.remove(&number).map(|held| (number, held.unpack())));
+    }
+
+    fn pack_all(&mut self) {
+        let plain = std::mem::take(&mut self.plain);
+        self.packed.extend(plain.into_iter().map(|(number, held)| (number, held.pack())));
+    }
+
+    fn hold(&mut self, number: u32) -> Result<&mut Held<Block>> {
+        self.make_plain(number);
+        Ok(match self.plain.entry(number) {
             btree_map::Entry::Occupied(entry) => entry.into_mut(),
             btree_map::Entry::Vacant(entry) => {
                 let mut data = Box::new([0; BLOCK_SIZE]);

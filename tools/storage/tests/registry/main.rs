@@ -5,6 +5,7 @@
 mod faults;
 mod lists;
 mod logins;
+mod memory;
 mod proxy;
 mod pulls;
 mod rig;
