@@ -7,12 +7,14 @@
 use std::io::Read;
 
 use crate::archive::{self, Body, Entry, Reader};
-use crate::ext4::{self, Attributes, Filesystem, Ino, Kind, Node, Timestamp};
+use crate::ext4::{self, Filesystem, Ino, Kind, Node, Timestamp};
 
 pub(crate) const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 /// AUFS kept its own files under this prefix, and old images still have them.
 const AUFS_METADATA: &[u8] = b".wh..wh.";
+/// Of those, this folder has the targets of hard links, so it is kept until the layer's end.
+const AUFS_LINKS: &[u8] = b".wh..wh.plnk";
 
 const MAX_SYMLINKS: u32 = 255;
 /// As deep as a path of `PATH_MAX` bytes can go.
@@ -56,7 +58,7 @@ pub(crate) fn apply(
             source => LayerError::Entry { path: printable(&entry.path), source },
         })?;
     }
-    Ok(())
+    Ok(filesystem.remove(Ino::ROOT, AUFS_LINKS)?)
 }
 
 fn apply_entry(filesystem: &mut Filesystem, entry: &Entry, content: &mut dyn Read) -> Result<()> {
@@ -67,7 +69,7 @@ fn apply_entry(filesystem: &mut Filesystem, entry: &Entry, content: &mut dyn Rea
             _ => Err(EntryError::Root),
         };
     };
-    if parents.iter().any(|parent| parent.starts_with(AUFS_METADATA)) {
+    if parents != [AUFS_LINKS] && parents.iter().any(|parent| parent.starts_with(AUFS_METADATA)) {
         return Ok(());
     }
     let parents = Resolved::new(filesystem, parents)?;
@@ -172,12 +174,7 @@ impl Resolved {
         self.0.into_iter().try_fold(Ino::ROOT, |parent, (name, existing)| {
             Ok(match existing {
                 Some(ino) => filesystem.claim(parent, &name).map(|()| ino)?,
-                None => filesystem.create(
-                    parent,
-                    &name,
-                    Node::Directory,
-                    &Attributes::implied_directory(modified),
-                )?,
+                None => filesystem.create_implied(parent, &name, modified)?,
             })
         })
     }

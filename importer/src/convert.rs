@@ -14,7 +14,7 @@ use crate::stream::with_tar;
 
 /// Part of the key of every kept conversion. Raise it with any change to the bytes that a layer becomes:
 /// a layer is only right on top of the very disk that it was converted on.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// Blocks, so it must run on a blocking thread of the runtime.
 pub(crate) fn convert(

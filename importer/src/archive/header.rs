@@ -20,6 +20,8 @@ pub(super) const MAJOR: Range<usize> = 329..337;
 pub(super) const MINOR: Range<usize> = 337..345;
 /// Only in ustar; GNU has other fields here.
 const PREFIX: Range<usize> = 345..500;
+/// GNU's times of access and change.
+const GNU_TIMES: [Range<usize>; 2] = [345..357, 357..369];
 
 pub(super) struct Header(pub [u8; HEADER_SIZE]);
 
@@ -42,11 +44,15 @@ impl Header {
 
     pub fn path(&self) -> Vec<u8> {
         let (prefix, name) = (until_nul(&self.0[PREFIX]), until_nul(&self.0[NAME]));
-        if &self.0[MAGIC] == b"ustar\0" && !prefix.is_empty() {
-            [prefix, b"/", name].concat()
-        } else {
-            name.into()
-        }
+        let has_prefix = match &self.0[MAGIC] {
+            b"ustar\0" => true,
+            // Go before 1.8, and so Docker before 17.06, put a prefix in GNU headers too.
+            b"ustar " => {
+                prefix.is_ascii() && GNU_TIMES.into_iter().any(|time| number(&self.0[time]).is_none())
+            }
+            _ => false,
+        };
+        if has_prefix && !prefix.is_empty() { [prefix, b"/", name].concat() } else { name.into() }
     }
 
     pub fn link(&self) -> &[u8] {

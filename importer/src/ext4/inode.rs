@@ -100,13 +100,6 @@ pub(crate) struct Attributes {
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
-impl Attributes {
-    /// For a directory that has to exist, but that no archive describes.
-    pub fn implied_directory(modified: Timestamp) -> Self {
-        Self { permissions: 0o755, modified, ..Self::default() }
-    }
-}
-
 pub(super) struct Inode {
     pub kind: Kind,
     pub permissions: u16,

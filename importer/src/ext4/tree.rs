@@ -8,9 +8,10 @@ use std::ops::Range;
 use super::content::write_device;
 use super::directory::Directory;
 use super::inode::{FLAG_INDEXED, Inode, MAX_LINKS};
-use super::{Attributes, BLOCK_SIZE, Entry, Error, Filesystem, Ino, Kind, Result, extent};
+use super::{Attributes, BLOCK_SIZE, Entry, Error, Filesystem, Ino, Kind, Result, Timestamp, extent};
 
 const MAX_NAME_LENGTH: usize = 255;
+const SETGID: u16 = 0o2000;
 const LOST_AND_FOUND: &[u8] = b"lost+found";
 
 /// Something to create.
@@ -92,6 +93,15 @@ impl Filesystem<'_> {
         self.apply_attributes(&mut inode, attributes)?;
         self.put_inode(ino, &inode)?;
         Ok(ino)
+    }
+
+    /// Creates a directory that has to exist but that no archive describes, as `mkdir` by root would.
+    pub fn create_implied(&mut self, directory: Ino, name: &[u8], modified: Timestamp) -> Result<Ino> {
+        let parent = self.inode(directory)?;
+        let setgid = parent.permissions & SETGID;
+        let gid = if setgid == 0 { 0 } else { parent.gid };
+        let attributes = Attributes { permissions: 0o755 | setgid, gid, modified, ..Attributes::default() };
+        self.create(directory, name, Node::Directory, &attributes)
     }
 
     /// Gives `target` one more name, in place of whatever had that name.

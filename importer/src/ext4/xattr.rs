@@ -15,6 +15,15 @@ pub(super) const BLOCK_HEADER: usize = 32;
 pub(super) const ENTRY_HEADER: usize = 16;
 const TABLE_END: usize = 4;
 
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+// The tags of an ACL's entries
+const OWNER: u16 = 0x01;
+const NAMED_USER: u16 = 0x02;
+const OWNING_GROUP: u16 = 0x04;
+const NAMED_GROUP: u16 = 0x08;
+const MASK: u16 = 0x10;
+const OTHER: u16 = 0x20;
+
 /// A name's prefix, which is stored as this number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Namespace {
@@ -35,8 +44,12 @@ impl<'name> Xattr<'name> {
     /// `None` if Linux would not let this kind of file have it, or does not know its prefix (macOS leaves
     /// `com.apple.*` in archives). Docker drops those too.
     fn new(kind: Kind, name: &'name [u8], value: &[u8]) -> Result<Option<Self>> {
+        // These describe the machine that built the image. umoci drops them, and Docker's overlay hides them.
+        if name == b"security.selinux" || name.starts_with(b"trusted.overlay.") {
+            return Ok(None);
+        }
         let after = |prefix: &[u8]| name.strip_prefix(prefix).filter(|suffix| !suffix.is_empty());
-        let (namespace, suffix) = if name == b"system.posix_acl_access" && kind != Kind::Symlink {
+        let (namespace, suffix) = if name == ACCESS_ACL && kind != Kind::Symlink {
             (Namespace::AccessAcl, &[][..])
         } else if name == b"system.posix_acl_default" && kind == Kind::Directory {
             (Namespace::DefaultAcl, &[][..])
@@ -88,6 +101,17 @@ impl Filesystem<'_> {
         let mut all = Vec::new();
         for (name, value) in xattrs {
             all.extend(Xattr::new(inode.kind, name, value)?);
+        }
+        // As `setxattr` does: the ACL decides the mode, and is kept only if it says more than the mode can.
+        if let Some(at) = all.iter().position(|xattr| xattr.namespace == Namespace::AccessAcl) {
+            let acl = &xattrs[ACCESS_ACL];
+            let bits = |tag| acl_permissions(acl, tag);
+            let classes = [bits(OWNER), bits(MASK).or(bits(OWNING_GROUP)), bits(OTHER)];
+            let mode = classes.into_iter().flatten().fold(0, |mode, bits| mode << 3 | bits);
+            inode.permissions = inode.permissions & !0o777 | mode;
+            if bits(MASK).is_none() {
+                all.remove(at);
+            }
         }
         // The order in which the kernel searches a block.
         all.sort_by_key(|xattr| (xattr.namespace, xattr.suffix.len(), xattr.suffix));
@@ -147,16 +171,14 @@ fn put_table(space: &mut [u8], mut entry: usize, xattrs: &[Xattr]) {
     }
 }
 
+/// The permissions of the entry with this tag, in an ACL that [`encode_acl`] has passed.
+fn acl_permissions(acl: &[u8], tag: u16) -> Option<u16> {
+    acl[4..].as_chunks::<8>().0.iter().find(|entry| entry.u16_at(0) == tag).map(|entry| entry.u16_at(2) & 7)
+}
+
 /// Turns an ACL as `setxattr` takes it (version 2: tag, permissions, ID) into ext4's form (version 1),
 /// which leaves out the ID wherever the tag needs none.
 fn encode_acl(acl: &[u8]) -> Option<Vec<u8>> {
-    const OWNER: u16 = 0x01;
-    const NAMED_USER: u16 = 0x02;
-    const OWNING_GROUP: u16 = 0x04;
-    const NAMED_GROUP: u16 = 0x08;
-    const MASK: u16 = 0x10;
-    const OTHER: u16 = 0x20;
-
     let (entries, []) = acl.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else { return None };
     let mut encoded = 1u32.to_le_bytes().to_vec();
     let mut seen = 0;

@@ -59,6 +59,47 @@ fn capabilities_acls_and_other_xattrs_survive() {
 
 #[test]
 #[ignore = "needs root"]
+fn attributes_come_out_as_the_kernel_would_have_set_them() {
+    let mut only_the_mode = acl(1);
+    only_the_mode.drain(28..36);
+    only_the_mode.drain(12..20);
+    let mounted = assert_same_as_umoci(&[tar([
+        file("wider", "x").mode(0o4600).xattr("system.posix_acl_access", acl(1)),
+        file("plain", "x").mode(0o600).xattr("system.posix_acl_access", only_the_mode),
+        file("labelled", "x").xattr("security.selinux", "built_on_t"),
+        dir("merged").xattr("trusted.overlay.opaque", "y"),
+        dir("staff").mode(0o2775).owner(1, 50),
+        file("staff/implied/deeper/file", "x"),
+    ])]);
+    let label = xattr::get(mounted.path().join("labelled"), "security.selinux").unwrap();
+    assert_ne!(label.as_deref(), Some(&b"built_on_t"[..]));
+}
+
+#[test]
+fn layers_from_old_dockers_are_read() {
+    let gnu = |name: &str, where_the_times_are: &[u8]| {
+        let mut header = tar::Header::new_gnu();
+        header.set_path(name).unwrap();
+        header.set_size(1);
+        header.as_mut_bytes()[345..][..where_the_times_are.len()].copy_from_slice(where_the_times_are);
+        header.set_cksum();
+        [&header.as_bytes()[..], b"x", &[0; 511]].concat()
+    };
+    let aufs = tar([
+        dir(".wh..wh.plnk"),
+        file(".wh..wh.plnk/7.1", "linked"),
+        file(".wh..wh.orph/1", ""),
+        hard_link("a", ".wh..wh.plnk/7.1"),
+    ]);
+    let layer = [gnu("prefixed", b"usr/lib"), gnu("timed", b"13727410000\x0013727410000"), aufs].concat();
+    let rig = Rig::new();
+    let disk = rig.checked_disk(&rig.import_layers(&[layer]));
+    let paths = ["/usr/lib/prefixed", "/timed", "/a", "/.wh..wh.plnk/7.1"];
+    assert_eq!(paths.map(|path| read_file(&disk, path)), ["x", "x", "linked", ""]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn whiteouts_hide_only_lower_layers() {
     let lower = ["d/old", "d/sub/old", "gone/deep/file", "kept/old", "again", "becomes-dir"];
     let mounted = assert_same_as_umoci(&[

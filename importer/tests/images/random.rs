@@ -39,9 +39,8 @@ impl Generator {
     fn decorate(&mut self, item: Item) -> Item {
         let time =
             format!("{}.{:09}", self.0.random_range(0..1_500_000_000), self.0.random_range(0..1_000_000_000));
-        // Not setgid: on the host, implied directories would inherit it.
         let item = item
-            .mode(self.0.random::<u32>() & 0o5777)
+            .mode(self.0.random::<u32>() & 0o7777)
             .owner(self.0.random_range(0..100_000), 5)
             .pax("mtime", time);
         let names = ["trusted.a", "trusted.b"];

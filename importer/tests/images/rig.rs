@@ -148,7 +148,11 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        let unmounted = Command::new("umount").arg(self.path()).status().is_ok_and(|status| status.success());
+        // Another test's child holds copies of this process's open files until it has started its program.
+        let unmounted = (0..50).any(|attempt| {
+            std::thread::sleep(std::time::Duration::from_millis(10 * attempt));
+            Command::new("umount").arg(self.path()).status().is_ok_and(|status| status.success())
+        });
         assert!(unmounted || std::thread::panicking());
     }
 }
