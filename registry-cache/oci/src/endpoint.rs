@@ -99,8 +99,11 @@ impl Endpoint {
     }
 
     /// A host that may use plain HTTP is asked whether it does. A TLS port answers 400 or hangs up.
+    /// Beyond loopback TLS goes first, since port 80 or a proxy may answer for something else, and so that a
+    /// login is not sent in the clear needlessly.
     async fn probe(&self) -> Result<Url> {
-        if self.given.scheme() == "http" || self.transport.trust(&self.given) == Trust::Verified {
+        let trust = self.transport.trust(&self.given);
+        if self.given.scheme() == "http" || trust == Trust::Verified {
             return Ok(self.given.clone());
         }
         let ping = async |scheme: &str| {
@@ -109,7 +112,18 @@ impl Endpoint {
             let response = self.transport.send_once(Request::new(Method::GET, url.clone())).await?;
             Ok::<_, Error>((url, response.status()))
         };
+        if trust == Trust::Insecure
+            && let Ok((url, status)) = ping("https").await
+            && status != StatusCode::NOT_FOUND
+        {
+            return Ok(url);
+        }
         match ping("http").await {
+            // From a proxy that could not reach the host either. That must not settle the scheme.
+            Ok((_, status)) if trust == Trust::Insecure && status.is_server_error() => {
+                let (host, what) = (self.host().into(), "/v2/".into());
+                Err(Error::Status { host, what, status, retry_after: None, detail: String::new() })
+            }
             Ok((url, status)) if status != StatusCode::BAD_REQUEST && !status.is_redirection() => Ok(url),
             _ => Ok(ping("https").await?.0),
         }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use reqwest::StatusCode;
+use rustls::{CertificateError, InvalidMessage};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -35,11 +36,18 @@ pub enum Error {
 
     #[error("the connection to {host} failed")]
     Connection { host: String, source: reqwest::Error },
+    #[error(
+        "the certificate of {host} is not trusted: {reason}; put its authority's certificate in the file that \
+         SSL_CERT_FILE names, or allow any with --insecure-registry {host}"
+    )]
+    Certificate { host: String, reason: String },
+    #[error("{0} does not speak TLS; allow plain HTTP with --insecure-registry {0}")]
+    NoTls(String),
     #[error("{host} sent only part of {what}")]
     Cut { host: String, what: String },
     #[error("{host} {problem}")]
     Protocol { host: String, problem: String },
-    #[error("{0} would be reached by plain HTTP; name it as an insecure registry to allow that")]
+    #[error("{0} would be reached by plain HTTP; allow that with --insecure-registry {0}")]
     PlainHttp(String),
     #[error("cannot set up TLS; is the ca-certificates package installed?")]
     Tls(#[source] reqwest::Error),
@@ -63,10 +71,30 @@ impl Error {
     }
 
     pub(crate) fn connection(host: &str, source: reqwest::Error) -> Self {
-        Self::Connection { host: host.into(), source: source.without_url() }
+        match tls_error(&source) {
+            Some(rustls::Error::InvalidCertificate(problem)) => {
+                let reason = match problem {
+                    CertificateError::UnknownIssuer => "an unknown authority signed it".into(),
+                    problem => problem.to_string(),
+                };
+                Self::Certificate { host: host.into(), reason }
+            }
+            Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType))
+                if source.is_connect() =>
+            {
+                Self::NoTls(host.into())
+            }
+            _ => Self::Connection { host: host.into(), source: source.without_url() },
+        }
     }
 
     pub(crate) fn protocol(host: &str, problem: impl Into<String>) -> Self {
         Self::Protocol { host: host.into(), problem: problem.into() }
     }
+}
+
+fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
+    // The source of an `io::Error` is not the error that it wraps, but that one's source.
+    let inner = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref).map(|inner| inner as _);
+    error.downcast_ref().or_else(|| tls_error(inner.or(error.source())?))
 }

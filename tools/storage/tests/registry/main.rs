@@ -9,3 +9,4 @@ mod memory;
 mod proxy;
 mod pulls;
 mod rig;
+mod tls;

@@ -1,7 +1,7 @@
 //! An HTTP server for one request a connection, whose handler can pass requests on to another.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -58,6 +58,22 @@ pub fn answer(head: &str, body: &str) -> Vec<u8> {
     format!("HTTP/1.0 {head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()
 }
 
+/// Written aside, so that a client that is slow to read holds up no other.
+pub fn reply(mut client: TcpStream, answer: Vec<u8>) {
+    thread::spawn(move || client.write_all(&answer));
+}
+
+/// Grants a `CONNECT`, and passes bytes both ways until each side has closed.
+pub fn tunnel(mut client: TcpStream, server: TcpStream) {
+    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+    for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+        thread::spawn(move || {
+            _ = io::copy(&mut from, &mut to);
+            to.shutdown(Shutdown::Write)
+        });
+    }
+}
+
 pub struct Proxy {
     pub host: String,
     seen: Arc<Mutex<Vec<Request>>>,
@@ -66,6 +82,11 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(mut handle: impl FnMut(Request) -> Vec<u8> + Send + 'static) -> Self {
+        Self::with_streams(move |request, client| reply(client, handle(request)))
+    }
+
+    /// The handler answers by itself.
+    pub fn with_streams(mut handle: impl FnMut(Request, TcpStream) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Self {
             host: listener.local_addr().unwrap().to_string(),
@@ -74,12 +95,10 @@ impl Proxy {
         };
         let (seen, stopped) = (proxy.seen.clone(), proxy.stopped.clone());
         thread::spawn(move || {
-            for mut stream in listener.incoming().flatten().take_while(|_| !stopped.load(Ordering::SeqCst)) {
+            for stream in listener.incoming().flatten().take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 if let Ok(request) = Request::read(&stream) {
                     seen.lock().push(request.clone());
-                    // Written aside, so that a client that is slow to read holds up no other.
-                    let answer = handle(request);
-                    thread::spawn(move || stream.write_all(&answer));
+                    handle(request, stream);
                 }
             }
         });
