@@ -112,7 +112,7 @@ impl Importer {
         let (size, layers) = match layers {
             Layers::Tars(layers) => (disk_size, self.convert_all(layers, report).await?),
             Layers::Overlaybd(blobs) => {
-                let disk = blobs.import(&self.registry).await?;
+                let disk = blobs.import(&self.registry, report).await?;
                 let layers = disk.layers.into_iter().map(|layer| ImportedLayer {
                     id: layer.id,
                     diff_id: layer.digest.to_string(),

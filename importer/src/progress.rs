@@ -20,11 +20,13 @@ pub type OnProgress = Arc<dyn Fn(Progress) + Send + Sync>;
 
 /// Makes the layer report as it is read. `start` is where the import stands before that.
 pub(crate) fn watch(mut layer: Layer, start: Progress, report: OnProgress) -> Layer {
-    let (open, end) = (layer.open, start.done_bytes.saturating_add(layer.size));
-    layer.open = Box::new(move || {
-        Ok(Box::new(Watched { blob: open()?, progress: start, end, report: report.clone() }))
-    });
+    let (open, size) = (layer.open, layer.size);
+    layer.open = Box::new(move || Ok(watch_blob(open()?, size, start, report.clone())));
     layer
+}
+
+pub(crate) fn watch_blob(blob: Blob, size: u64, start: Progress, report: OnProgress) -> Blob {
+    Box::new(Watched { blob, progress: start, end: start.done_bytes.saturating_add(size), report })
 }
 
 struct Watched {

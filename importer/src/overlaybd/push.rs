@@ -31,7 +31,7 @@ pub async fn push(
 ) -> Result<PushedImage> {
     let (mut layers, mut diff_ids, mut bytes_uploaded) = (Vec::new(), Vec::new(), 0);
     for plan in plan(registry, disk).await? {
-        let WrittenBlob { file, digest, size } = plan.write(&std::env::temp_dir()).await?;
+        let WrittenBlob { file, digest, size } = plan.write(&crate::scratch_dir()).await?;
         if repository.push_file(&digest, file.path()).await? == Pushed::Uploaded {
             bytes_uploaded += size;
         }

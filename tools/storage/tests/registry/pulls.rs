@@ -126,6 +126,27 @@ fn progress_comes_as_json_and_a_source_from_afar_is_never_a_file() {
 }
 
 #[test]
+fn an_overlaybd_image_shows_progress_in_place_and_from_a_layout() {
+    let rig = Rig::new();
+    let registry = Registry::start(&rig, &[]);
+    rig.run(&format!("import {}", rig.image("app", &[1, 2]).source));
+    let (remote, local) =
+        (format!("docker://{}/stock", registry.host), format!("oci:{}", rig.path("out").display()));
+    rig.run(&format!("export app {remote} --overlaybd"));
+    skopeo_copy(&[], &remote, &local);
+    for (source, at_least) in [(remote, 2), (local, 3)] {
+        let output = run(&mut rig.command(&format!("import --progress json {source}")));
+        let events: Vec<Value> = output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let [progress @ .., _done] = &events[..] else { panic!("{output}") };
+        let bytes: Vec<_> = progress.iter().map(|event| event["done_bytes"].as_u64().unwrap()).collect();
+        assert!(bytes.len() >= at_least && bytes[0] == 0 && bytes.is_sorted(), "{output}");
+        let last = progress.last().unwrap();
+        assert_eq!((&last["done_bytes"], &last["layer"]), (&last["total_bytes"], &json!(2)));
+        assert!(bytes[bytes.len() - 1] > 1_200_000);
+    }
+}
+
+#[test]
 fn an_export_keeps_its_configuration_and_the_other_tags_of_a_layout() {
     let rig = Rig::new();
     let registry = Registry::start(&rig, &[]);
