@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
+use flate2::bufread::GzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
 
 use crate::digest::{Hasher, Hashing};
@@ -113,7 +114,7 @@ pub(crate) fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Buf
     let input = BufReader::with_capacity(PIECE_SIZE, Cursor::new(magic).chain(blob));
     let decoder: Box<dyn Read> = match compression {
         None => return Ok(Box::new(input)),
-        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+        Some(Compression::Gzip) => Box::new(Gzip(Some(GzDecoder::new(input)))),
         Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(input)?),
         Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
         Some(Compression::Xz) => {
@@ -122,6 +123,34 @@ pub(crate) fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Buf
         }
     };
     Ok(Box::new(BufReader::with_capacity(PIECE_SIZE, decoder)))
+}
+
+/// Any number of gzip members. Zeros may follow one, as bsdtar leaves when it writes to a pipe.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let count = member.read(buffer)?;
+            if count > 0 || buffer.is_empty() {
+                return Ok(count);
+            }
+            let more = skip_zeros(member.get_mut())?;
+            self.0 = self.0.take().filter(|_| more).map(|member| GzDecoder::new(member.into_inner()));
+        }
+        Ok(0)
+    }
+}
+
+/// Whether anything comes after them.
+fn skip_zeros(input: &mut impl BufRead) -> io::Result<bool> {
+    loop {
+        let ahead = input.fill_buf()?;
+        match ahead.iter().take_while(|&&byte| byte == 0).count() {
+            0 => return Ok(!ahead.is_empty()),
+            zeros => input.consume(zeros),
+        }
+    }
 }
 
 struct Pieces {

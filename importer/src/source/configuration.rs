@@ -1,11 +1,10 @@
 //! An image's configuration. Only the fields that are used are read, because builders old and new fill the
 //! others in ways that the specification does not allow and Docker does not mind.
 
-use aenv_oci::Digest;
+use aenv_oci::{Digest, from_loose_json};
 use aenv_registry_cache::RunConfig;
 use serde::Deserialize;
 
-use super::manifest::parse;
 use crate::{Error, Result};
 
 pub(super) const WHAT: &str = "the image's configuration";
@@ -21,11 +20,10 @@ pub(crate) struct Configuration {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
 struct Run {
     env: Option<Vec<String>>,
     user: Option<String>,
-    working_dir: Option<String>,
+    workingdir: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -35,7 +33,8 @@ struct Rootfs {
 
 impl Configuration {
     pub fn parse(document: &[u8]) -> Result<Self> {
-        let configuration: Self = parse(WHAT, document)?;
+        let configuration: Self =
+            from_loose_json(document).map_err(|source| Error::Document { what: WHAT, source })?;
         if configuration.rootfs.is_none() {
             let problem = "this is an artifact, such as a chart or a signature, and not a container image";
             return Err(Error::Invalid(problem.into()));
@@ -63,12 +62,12 @@ impl Configuration {
     }
 
     pub fn run_config(self) -> RunConfig {
-        let Run { env, user, working_dir } = self.config.unwrap_or_default();
+        let Run { env, user, workingdir } = self.config.unwrap_or_default();
         let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
         RunConfig {
             env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
             user: stated(&user).map(Into::into),
-            workdir: stated(&working_dir).map(Into::into),
+            workdir: stated(&workingdir).map(Into::into),
         }
     }
 }

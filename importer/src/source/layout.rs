@@ -34,6 +34,17 @@ pub(super) fn load(files: Files, tag: Option<&str>) -> Result<Image> {
     let index: Index = manifest::parse(INDEX, &manifest::read_document(INDEX, files.open(INDEX)?.0)?)?;
     let candidates = tagged(&index.manifests.unwrap_or_default(), tag)?;
     let chosen = manifest::choose_platform(&candidates)?;
+    let is_rival = |other: &Descriptor| {
+        other.digest() != chosen.digest()
+            && other.platform() == chosen.platform()
+            && !manifest::is_attachment(other)
+    };
+    if candidates.iter().any(is_rival) {
+        return Err(Error::Invalid(format!(
+            "{} holds several images that no tag tells apart; write each with a tag of its own",
+            files.path().display()
+        )));
+    }
     let name = names(chosen).find(|name| name.contains([':', '/'])).map(Into::into);
     let document = files.manifest(chosen)?;
     Ok(Image { name, ..manifest::load(Arc::new(files), document)? })

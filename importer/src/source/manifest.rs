@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use aenv_oci::MAX_MANIFEST_SIZE;
 use aenv_registry_cache::Origin;
-use oci_spec::image::{Descriptor, ImageManifest};
+use oci_spec::image::Descriptor;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -41,12 +41,19 @@ pub(super) struct Index {
     pub manifests: Option<Vec<Descriptor>>,
 }
 
+#[derive(Deserialize)]
+struct Manifest {
+    config: Descriptor,
+    /// Builders write `null` for an image that has none.
+    layers: Option<Vec<Descriptor>>,
+}
+
 /// The linux/amd64 image that `document`, a manifest or an index, leads to.
 pub(super) fn load(blobs: Arc<dyn Blobs>, mut document: Vec<u8>) -> Result<Image> {
     for _ in 0..MAX_NESTED_INDEXES {
         match parse::<Index>(MANIFEST, &document)?.manifests {
             Some(candidates) => document = blobs.manifest(choose_platform(&candidates)?)?,
-            None => return image(blobs, &parse(MANIFEST, &document)?),
+            None => return image(blobs, parse(MANIFEST, &document)?),
         }
     }
     Err(Error::Invalid(format!("the image has more than {MAX_NESTED_INDEXES} indexes inside one another")))
@@ -73,7 +80,7 @@ pub(super) fn choose_platform(candidates: &[Descriptor]) -> Result<&Descriptor> 
 }
 
 /// An attestation, a signature or the like, listed beside the image that it is about.
-fn is_attachment(entry: &Descriptor) -> bool {
+pub(super) fn is_attachment(entry: &Descriptor) -> bool {
     let image_types =
         ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
     entry.annotations().as_ref().is_some_and(|keys| keys.contains_key("vnd.docker.reference.type"))
@@ -81,17 +88,18 @@ fn is_attachment(entry: &Descriptor) -> bool {
             && entry.artifact_type().as_ref().is_some_and(|kind| !image_types.contains(&kind.as_ref()))
 }
 
-fn image(blobs: Arc<dyn Blobs>, manifest: &ImageManifest) -> Result<Image> {
-    let document = fetch(configuration::WHAT, manifest.config(), blobs.open(manifest.config())?)?;
+fn image(blobs: Arc<dyn Blobs>, manifest: Manifest) -> Result<Image> {
+    let descriptors = manifest.layers.unwrap_or_default();
+    let document = fetch(configuration::WHAT, &manifest.config, blobs.open(&manifest.config)?)?;
     let configuration = Configuration::parse(&document)?;
-    if is_overlaybd(manifest.layers()) {
-        let layers = Layers::Overlaybd(Overlaybd::Image(manifest.layers().clone(), blobs));
+    if is_overlaybd(&descriptors) {
+        let layers = Layers::Overlaybd(Overlaybd::Image(descriptors, blobs));
         return Ok(Image { layers, config: configuration.run_config(), name: None });
     }
-    let diff_ids = configuration.diff_ids(manifest.layers().len())?;
+    let diff_ids = configuration.diff_ids(descriptors.len())?;
 
     let mut layers = Vec::new();
-    for (descriptor, diff_id) in manifest.layers().iter().zip(diff_ids) {
+    for (descriptor, diff_id) in descriptors.iter().zip(diff_ids) {
         if descriptor.media_type().as_ref().ends_with("+encrypted") {
             return Err(Error::Unsupported("an image with encrypted layers".into()));
         }

@@ -30,3 +30,12 @@ fn a_file_may_be_over_4_gib() {
     );
     assert_eq!(read_file(&disk, "/after"), "it");
 }
+
+#[test]
+fn a_layer_may_not_have_over_10_million_entries() {
+    let frame = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    let last = tar([file("again", "")]);
+    let ten_million = frame(&last[..512].repeat(100_000)).repeat(100);
+    let rig = Rig::new();
+    rig.assert_refused(&rig.rootfs(&[ten_million, frame(&last)].concat()), "more than 10 million entries");
+}

@@ -80,7 +80,7 @@ fn a_docker_archive_of_several_images_needs_a_tag() {
 fn a_layer_may_have_any_compression_that_docker_reads() {
     let layer = tar([file("a", noise(1, 100_000))]);
     let expected = Rig::new().import_layers(std::slice::from_ref(&layer)).snapshot;
-    for blob in compressions(&layer) {
+    for blob in compressions(&layer).into_iter().chain([[gzip(&layer), vec![0; 300_000]].concat()]) {
         let mut layout = Layout::of(&[]);
         layout.push(&layer, &blob);
         layout.publish();
@@ -111,4 +111,36 @@ fn an_image_may_have_as_many_layers_as_docker_allows() {
     let disk =
         rig.checked_top(&rig.import_layers(&(0..127).map(layer).collect::<Vec<_>>()).snapshot.disks[0]);
     assert_eq!(["/last", "/d/0", "/d/126"].map(|path| read_file(&disk, path)), ["126", "x", "x"]);
+}
+
+#[test]
+fn a_configurations_fields_may_be_in_any_case() {
+    let mut layout = Layout::of(&[]);
+    layout.config["config"] = json!({ "env": ["Path=/Opt"], "workingDir": "/App", "USER": "Me" });
+    layout.publish();
+    let config = Rig::new().import(&layout.source()).snapshot.config;
+    assert_eq!(config.env.into_iter().collect::<Vec<_>>(), [("Path".into(), "/Opt".into())]);
+    assert_eq!((config.workdir, config.user), (Some("/App".into()), Some("Me".into())));
+}
+
+#[test]
+fn a_manifest_may_have_null_for_no_layers() {
+    let layout = Layout::of(&[]);
+    let expected = Rig::new().import(&layout.source()).snapshot;
+    let config = layout.blob("config.v1+json", layout.config.to_string().as_bytes());
+    let manifest = json!({ "schemaVersion": 2, "config": config, "layers": null });
+    layout.tag(&[("latest", layout.blob("manifest.v1+json", manifest.to_string().as_bytes()))]);
+    assert_eq!(Rig::new().import(&layout.source()).snapshot, expected);
+}
+
+#[test]
+fn of_images_that_no_tag_tells_apart_none_is_guessed() {
+    let rig = Rig::new();
+    let both = source("oci", &rig.dir.path().join("both"));
+    for content in ["first", "second"] {
+        let layout = Layout::of(&[tar([file("a", content)])]);
+        let copy = ["--insecure-policy", "copy", &layout.source().to_string(), &both.to_string()];
+        run(Command::new("skopeo").args(copy));
+    }
+    rig.assert_refused(&both, "several images that no tag tells apart");
 }

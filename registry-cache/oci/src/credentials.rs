@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::reference::{DOCKER_HUB, canonical_host};
-use crate::{Error, Result};
+use crate::{Error, Result, from_loose_json};
 
 /// A helper may wait for a keyring that nobody will unlock.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -34,11 +34,11 @@ pub(crate) enum Login {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default)]
 struct Config {
-    auths: Option<BTreeMap<String, Stored>>,
-    cred_helpers: Option<BTreeMap<String, String>>,
-    creds_store: Option<String>,
+    auths: BTreeMap<String, Stored>,
+    credhelpers: BTreeMap<String, String>,
+    credsstore: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,7 +52,6 @@ struct Stored {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
 struct HelperAnswer {
     username: String,
     secret: String,
@@ -76,11 +75,13 @@ pub(crate) async fn find(folder: Option<&Path>, host: &str) -> Result<Option<Log
     let config: Config = match text.trim_start_matches('\u{feff}').trim() {
         "" => Config::default(),
         // The parser's own message may quote a password.
-        text => serde_json::from_str(text)
-            .map_err(|error| in_file(format!("it is not valid at line {}", error.line())))?,
+        text => from_loose_json(text.as_bytes()).map_err(|error| match error.line() {
+            0 => in_file("`auths`, `credHelpers` or `credsStore` is not as `docker login` writes it".into()),
+            line => in_file(format!("it is not valid JSON at line {line}")),
+        })?,
     };
 
-    let helper = entry(config.cred_helpers, &host).or(config.creds_store).filter(|name| !name.is_empty());
+    let helper = entry(config.credhelpers, &host).or(config.credsstore).filter(|name| !name.is_empty());
     if let Some(helper) = helper {
         let program = format!("docker-credential-{helper}");
         let key = if host == DOCKER_HUB { DOCKER_HUB_KEY } else { &host };
@@ -92,8 +93,7 @@ pub(crate) async fn find(folder: Option<&Path>, host: &str) -> Result<Option<Log
 }
 
 /// Keys may be URLs. One that is exactly the host wins.
-fn entry<T>(entries: Option<BTreeMap<String, T>>, host: &str) -> Option<T> {
-    let mut entries = entries?;
+fn entry<T>(mut entries: BTreeMap<String, T>, host: &str) -> Option<T> {
     let exact = entries.remove(host);
     exact.or_else(|| entries.into_iter().find(|(key, _)| canonical_host(key) == host).map(|(_, value)| value))
 }
@@ -105,8 +105,9 @@ impl Stored {
         } else if !self.identitytoken.is_empty() {
             Some(Login::IdentityToken(self.identitytoken))
         } else if !self.auth.is_empty() {
-            let pair =
-                BASE64_STANDARD.decode(self.auth.trim()).ok().and_then(|pair| String::from_utf8(pair).ok());
+            // `base64` breaks its output into lines.
+            let encoded: String = self.auth.split_whitespace().collect();
+            let pair = BASE64_STANDARD.decode(encoded).ok().and_then(|pair| String::from_utf8(pair).ok());
             let (user, password) = (pair.as_deref().and_then(|pair| pair.split_once(':')))
                 .ok_or("its `auth` is not USER:PASSWORD in base64")?;
             Some(Login::Password { user: user.into(), password: password.into() })
@@ -120,7 +121,9 @@ impl Stored {
 async fn ask_helper(program: &str, key: &str) -> std::result::Result<Option<Login>, String> {
     let mut command = Command::new(program);
     command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| format!("it cannot be run: {error}"))?;
+    let mut child = command.spawn().map_err(|error| {
+        format!("it cannot be run: {error}; install it, or take it out of Docker's config.json")
+    })?;
     if let Some(mut stdin) = child.stdin.take() {
         // A helper that exits without reading has its own say below.
         _ = stdin.write_all(key.as_bytes()).await;
@@ -138,7 +141,7 @@ async fn ask_helper(program: &str, key: &str) -> std::result::Result<Option<Logi
         };
     }
     let HelperAnswer { username, secret } =
-        serde_json::from_slice(&output.stdout).map_err(|_| "its answer is not a login")?;
+        from_loose_json(&output.stdout).map_err(|_| "its answer is not a login")?;
     Ok(match username.as_str() {
         _ if secret.is_empty() => None,
         "<token>" => Some(Login::IdentityToken(secret)),

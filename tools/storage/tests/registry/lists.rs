@@ -65,3 +65,17 @@ fn an_archive_is_named_after_the_image_in_it() {
         assert_eq!(rig.run(&format!("import {kind}:{kind}"))["name"], format!("team/{kind}:1"));
     }
 }
+
+#[test]
+fn archives_that_turn_out_to_have_one_name_are_a_failure() {
+    let rig = Rig::new();
+    for (file, seed) in [("a", 1), ("b", 2)] {
+        let to = format!("docker-archive:{}:task:latest", rig.path(file).display());
+        skopeo_copy(&[], &rig.image(&format!("image-{file}"), &[seed]).source, &to);
+    }
+    rig.write("list", "docker-archive:a\ndocker-archive:b");
+    let output = rig.command("import --from-file list --jobs 1").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success());
+    assert!(message.contains("line 2: docker-archive:b: line 1 gives the name"), "{message}");
+}

@@ -148,6 +148,25 @@ fn a_login_may_come_from_a_helper_or_another_folder() {
 }
 
 #[test]
+fn a_configuration_is_read_as_loosely_as_docker_reads_it() {
+    let rig = Rig::new();
+    let (_open, _) = filled(&rig);
+    let registry = with_passwords(&rig);
+    let (host, import) = (&registry.host, format!("import {}/app", registry.host));
+    let mut wrapped = BASE64_STANDARD.encode(LOGIN);
+    wrapped.insert(8, '\n');
+    for config in [
+        json!({ "auths": { host: { "auth": wrapped, "identitytoken": null }, "other.invalid": null } }),
+        json!({ "Auths": { host: { "Username": "user", "Password": "pass:word" } }, "credsStore": null }),
+    ] {
+        configure(&rig, config);
+        rig.run(&import);
+    }
+    configure(&rig, json!({ "auths": { host: "hunter2" } }));
+    assert!(!rig.assert_refused(&import, "is not as `docker login` writes it").contains("hunter2"));
+}
+
+#[test]
 fn a_token_that_stops_working_is_renewed() {
     let rig = Rig::new();
     let (_open, image) = filled(&rig);

@@ -1,10 +1,11 @@
 //! `aenv-image import --from-file`: several imports at a time, going on past those that fail.
 
+use std::collections::HashMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use aenv_importer::{Finished, Importer, Line, Outcome, Source, parse_list};
-use aenv_registry_cache::describe;
+use aenv_importer::{Error, Finished, Importer, Line, Outcome, Source, parse_list};
+use aenv_registry_cache::{SnapshotId, describe};
 use aenv_storage_tools::{PartlyDone, Report, Text, size};
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
@@ -59,7 +60,9 @@ pub async fn run(importer: &Importer, List { lines, jobs, finished }: List, mode
     };
     let mut imports = stream::iter(lines).map(import).buffer_unordered(jobs);
     let mut tally = Tally::default();
-    while let Some(done) = imports.next().await {
+    let mut names = HashMap::new();
+    while let Some(mut done) = imports.next().await {
+        done.check_name(&mut names);
         match &done.outcome {
             Ok(Outcome::Imported(imported)) => display.say(&format!("imported {}", imported.name)),
             Ok(Outcome::Skipped { .. }) => {}
@@ -77,6 +80,23 @@ pub async fn run(importer: &Importer, List { lines, jobs, finished }: List, mode
 }
 
 impl Done {
+    /// A name that is inside an archive is known only now, too late to keep it from replacing another's.
+    /// `names` has the line and the image of each name so far.
+    fn check_name(&mut self, names: &mut HashMap<String, (usize, SnapshotId)>) {
+        let (name, snapshot) = match &self.outcome {
+            Ok(Outcome::Imported(imported)) => (&imported.name, imported.snapshot.id),
+            Ok(Outcome::Skipped { name, snapshot }) => (name, *snapshot),
+            Err(_) => return,
+        };
+        let (line, first) = *names.entry(name.to_string()).or_insert((self.number, snapshot));
+        if first != snapshot {
+            self.outcome = Err(Error::Invalid(format!(
+                "line {line} gives the name {name} to another image, and it now leads to either; \
+                 give each line a name"
+            )));
+        }
+    }
+
     fn json(&self) -> Value {
         let line = self.number;
         match &self.outcome {
