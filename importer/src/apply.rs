@@ -15,6 +15,8 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 const AUFS_METADATA: &[u8] = b".wh..wh.";
 /// Of those, this folder has the targets of hard links, so it is kept until the layer's end.
 const AUFS_LINKS: &[u8] = b".wh..wh.plnk";
+/// The one member of the tar around an overlaybd layer.
+const OVERLAYBD_MEMBER: &[u8] = b"overlaybd.commit";
 
 const MAX_SYMLINKS: u32 = 255;
 /// As deep as a path of `PATH_MAX` bytes can go.
@@ -25,6 +27,11 @@ pub(crate) const MAX_DEPTH: usize = 2048;
 pub enum LayerError {
     #[error(transparent)]
     Archive(#[from] archive::Error),
+    #[error(
+        "it is an overlaybd layer that has lost its annotations; copy the image again with \
+         `skopeo copy --preserve-digests`, or import the layers as overlaybd:LOWEST,…,TOP"
+    )]
+    Overlaybd,
     #[error("cannot add {path:?}")]
     Entry { path: String, source: EntryError },
     #[error(transparent)]
@@ -51,7 +58,12 @@ pub(crate) fn apply(
     filesystem: &mut Filesystem,
     tar: &mut Reader<impl Read>,
 ) -> std::result::Result<(), LayerError> {
+    let mut first = true;
     while let Some(entry) = tar.next_entry()? {
+        // Taken as files, the image would start, with nothing in it but this one.
+        if std::mem::take(&mut first) && entry.path == OVERLAYBD_MEMBER {
+            return Err(LayerError::Overlaybd);
+        }
         apply_entry(filesystem, &entry, tar).map_err(|error| match error {
             EntryError::Filesystem(ext4::Error::Content(error)) => LayerError::Archive(error.into()),
             EntryError::Filesystem(error @ ext4::Error::Disk(_)) => LayerError::Filesystem(error),

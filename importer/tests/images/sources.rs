@@ -37,7 +37,9 @@ fn skopeos_archives_are_read_compressed_or_not_and_refused_when_cut() {
         let path = layout.dir.path().join(kind);
         let (from, to) = (layout.source().to_string(), format!("{kind}:{}:team/app:1", path.display()));
         run(Command::new("skopeo").args(["--insecure-policy", "copy", &from, &to]));
-        Rig::new().assert_refused(&source(other, &path), &format!("use {kind}:"));
+        for wrong in [other, "rootfs"] {
+            Rig::new().assert_refused(&source(wrong, &path), &format!("use {kind}:"));
+        }
         for bytes in compressions(&fs::read(&path).unwrap()) {
             let rig = Rig::new();
             fs::write(&path, &bytes[..bytes.len() / 2]).unwrap();

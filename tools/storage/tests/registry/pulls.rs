@@ -133,7 +133,7 @@ fn an_overlaybd_image_shows_progress_in_place_and_from_a_layout() {
     let (remote, local) =
         (format!("docker://{}/stock", registry.host), format!("oci:{}", rig.path("out").display()));
     rig.run(&format!("export app {remote} --overlaybd"));
-    skopeo_copy(&[], &remote, &local);
+    skopeo_copy(&["--preserve-digests"], &remote, &local);
     for (source, at_least) in [(remote, 2), (local, 3)] {
         let output = run(&mut rig.command(&format!("import --progress json {source}")));
         let events: Vec<Value> = output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -144,6 +144,24 @@ fn an_overlaybd_image_shows_progress_in_place_and_from_a_layout() {
         assert_eq!((&last["done_bytes"], &last["layer"]), (&last["total_bytes"], &json!(2)));
         assert!(bytes[bytes.len() - 1] > 1_200_000);
     }
+}
+
+#[test]
+fn an_overlaybd_image_whose_copy_lost_its_annotations_is_not_taken_for_files() {
+    let rig = Rig::new();
+    let registry = Registry::start(&rig, &[]);
+    rig.run(&format!("import {}", rig.image("app", &[1, 2]).source));
+    let remote = format!("docker://{}/stock", registry.host);
+    rig.run(&format!("export app {remote} --overlaybd"));
+    let copy = |options: &[&str], kind: &str| {
+        let local = format!("{kind}:{}", rig.path(kind).display());
+        skopeo_copy(options, &remote, &local);
+        format!("import {local} --name copy")
+    };
+    rig.assert_refused(&copy(&[], "docker-archive"), "skopeo copy --preserve-digests");
+
+    rig.run(&copy(&["--preserve-digests"], "oci"));
+    assert_eq!(rig.run("export copy oci:out")["digest"], rig.run("export app oci:out")["digest"]);
 }
 
 #[test]
