@@ -122,3 +122,8 @@ def test_what_a_guest_wrote_can_be_checked_and_exported(node, sandbox, tmp_path)
     assert ((home / "sparse").stat().st_size, (home / "reserved").read_bytes()) == (16 << 20, bytes(2 << 20))
     assert not (tmp_path / "tree/usr/share/doc").exists()
     shutil.rmtree(tmp_path)
+
+
+def test_a_working_directory_that_no_layer_has_is_made_as_docker_makes_it(node):
+    node.run("aenv-image", "import", f"oci:{debian_python()}", "--name", "nowhere", "--workdir", "/not/made")
+    assert sh(Sandbox.create("nowhere"), "pwd") == ["/not/made"]

@@ -183,4 +183,6 @@ fn an_export_keeps_its_configuration_and_the_other_tags_of_a_layout() {
     let expected = json!({ "Env": ["A=b"], "WorkingDir": "/app", "User": "7" });
     assert_eq!(serde_json::from_str::<Value>(&config).unwrap()["config"], expected);
     rig.assert_refused("export app oci:.", "is not an OCI layout");
+    rig.assert_refused("export app oci:out:v1!", "letters and digits");
+    rig.run("export app oci:out:example.com/a--b:1.0");
 }

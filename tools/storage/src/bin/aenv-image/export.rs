@@ -42,6 +42,14 @@ fn parse_target(text: &str) -> Result<Target> {
             let (dir, tag) =
                 rest.split_once(':').filter(|_| !Path::new(rest).is_dir()).unwrap_or((rest, "latest"));
             ensure!(!dir.is_empty() && !tag.is_empty(), "write oci:DIR or oci:DIR:TAG");
+            // Other tools cannot ask a layout for any other tag.
+            let plain = |c: char| c.is_ascii_alphanumeric();
+            let joined =
+                tag.split(plain).all(|run| ["", "-", "--", ".", "_", ":", "@", "+", "/"].contains(&run));
+            ensure!(
+                joined && tag.starts_with(plain) && tag.ends_with(plain),
+                "a tag in a layout is letters and digits, joined by one of - . _ : @ + /"
+            );
             Target::Layout { dir: dir.into(), tag: tag.into() }
         }
         _ if let Some(reference) = text.strip_prefix("docker://") => {
