@@ -105,11 +105,11 @@ impl Daemon {
             stacks.push(stack);
         }
 
-        let (mut memory, mut memory_bytes) = (None, 0);
+        let (mut memory, mut memory_bytes, mut _state_layer) = (None, 0, None);
         if let Some((layers, machine)) = &captured.memory {
             let (registry, source, state, size) =
                 (self.registry.clone(), captured.clone(), machine.state.clone(), layers.size());
-            let (state, disk_blocks) = blocking(move || {
+            let ((state, layer), disk_blocks) = blocking(move || {
                 let mut disk_blocks = DiskBlocks::default();
                 stacks
                     .into_iter()
@@ -120,7 +120,7 @@ impl Daemon {
             .await?;
             let (stack, stats) =
                 layers.store(&self.registry, &Content::Memory(Arc::new(disk_blocks))).await?;
-            memory_bytes = stats.bytes_stored;
+            (memory_bytes, _state_layer) = (stats.bytes_stored, Some(layer));
             memory =
                 Some(Memory { size, layers: stack.layer_ids(), state, machine: machine.description.clone() });
         }

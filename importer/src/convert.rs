@@ -1,8 +1,9 @@
 //! Converts one layer, on top of those below it.
 
 use std::io;
+use std::sync::Arc;
 
-use aenv_registry_cache::{LayerId, LayerWriter, Registry, Stack, WriteStats};
+use aenv_registry_cache::{self as store, LayerWriter, Registry, Stack, WriteStats};
 use tokio::runtime::Handle;
 
 use crate::Result;
@@ -22,7 +23,7 @@ pub(crate) fn convert(
     below: &Stack,
     layer: &Layer,
     disk_size: u64,
-) -> Result<(LayerId, WriteStats)> {
+) -> Result<(Arc<store::Layer>, WriteStats)> {
     let mut disk = StoredDisk { below, writer: registry.layer_writer(disk_size, Some(below)) };
     with_tar(layer, |tar| {
         let start = if below.layers().is_empty() { Filesystem::format } else { Filesystem::open };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use aenv_oci::{Client, Digest};
+use aenv_registry_cache::gc::Membership;
 use aenv_registry_cache::{self as store, Disk, LayerId, Name, Registry, RunConfig, Snapshot, WriteStats};
 use tokio::sync::{Mutex, OnceCell, OwnedMutexGuard};
 
@@ -44,7 +45,8 @@ pub struct Imported {
 
 #[derive(Clone, Debug)]
 pub struct ImportedLayer {
-    pub id: LayerId,
+    /// Open, so that it is not collected before the image has a name.
+    pub stored: Arc<store::Layer>,
     /// The digest of its uncompressed tar.
     pub diff_id: String,
     /// What converting it wrote; `None` if an earlier import's layer was used.
@@ -60,6 +62,8 @@ impl Imported {
 }
 
 /// Runs any number of imports at once. Of those that share a layer, one converts it and the others wait.
+///
+/// It enrols its registry with the garbage collectors, who wait for it until [`Importer::finish`] is called.
 pub struct Importer {
     pub(crate) registry: Registry,
     pub(crate) options: ImportOptions,
@@ -69,6 +73,7 @@ pub struct Importer {
 }
 
 /// Imports one image and points `name` at it. When this returns, the image is durable.
+/// The registry stays enrolled until it is told to [`Registry::leave`].
 pub async fn import(
     registry: &Registry,
     source: &Source,
@@ -87,9 +92,18 @@ impl Importer {
     pub async fn check(&self) -> Result<()> {
         let check = async || {
             ext4::check_disk_size(self.options.disk_size).map_err(Error::DiskSize)?;
-            Ok(self.registry.store().check().await?)
+            self.registry.store().check().await?;
+            self.registry.enrol(Membership::import());
+            Ok(self.registry.join().await?)
         };
         self.ready.get_or_try_init(check).await.copied()
+    }
+
+    /// Best effort: an importer that does not say that it has ended is fenced after a while.
+    pub async fn finish(&self) {
+        if let Err(error) = self.registry.leave().await {
+            tracing::warn!(%error, "garbage collection will wait for this import until its grace is over");
+        }
     }
 
     /// With no `name`, the image gets the one that its source has for it.
@@ -114,7 +128,7 @@ impl Importer {
             Layers::Overlaybd(blobs) => {
                 let disk = blobs.import(&self.registry, report).await?;
                 let layers = disk.layers.into_iter().map(|layer| ImportedLayer {
-                    id: layer.id,
+                    stored: layer.stored,
                     diff_id: layer.digest.to_string(),
                     converted: layer.stats,
                 });
@@ -122,13 +136,8 @@ impl Importer {
             }
         };
 
-        let disk = Disk { size, layers: layers.iter().map(|layer| layer.id).collect() };
-        let snapshot = Snapshot::image(disk, self.overridden(config));
-        let catalogue = self.registry.catalogue();
-        catalogue.put_snapshot(&snapshot).await?;
-        if catalogue.name(&name).await?.is_none_or(|named| named.snapshot != snapshot.id) {
-            catalogue.set_name(&name, snapshot.id).await?;
-        }
+        let disk = Disk { size, layers: layers.iter().map(|layer| layer.stored.id()).collect() };
+        let snapshot = self.registry.publish(&name, Snapshot::image(disk, self.overridden(config))).await?;
         Ok(Imported { name, snapshot, layers })
     }
 
@@ -148,7 +157,7 @@ impl Importer {
 
             let next = chain_id(chain.as_ref(), &layer.diff_id);
             let key = format!("ext4 v{} {} {}", convert::VERSION, self.options.disk_size, chain.insert(next));
-            let below: Vec<_> = imported.iter().map(|layer| layer.id).collect();
+            let below: Vec<_> = imported.iter().map(|layer| layer.stored.id()).collect();
             imported.push(self.find_or_convert(&key, &below, layer).await?);
         }
         report(progress);
@@ -158,31 +167,21 @@ impl Importer {
     async fn find_or_convert(&self, key: &str, below: &[LayerId], layer: Layer) -> Result<ImportedLayer> {
         let diff_id = layer.diff_id.to_string();
         // Looked for before the lock too, so that images on a finished base do not queue for it.
-        let mut found = self.find(key).await?;
+        let mut found = self.registry.kept_conversion(key).await?;
         let mut _turn = None;
         if found.is_none() {
             _turn = Some(self.wait_for_turn(key).await);
-            found = self.find(key).await?;
+            found = self.registry.kept_conversion(key).await?;
         }
-        if let Some(id) = found {
-            return Ok(ImportedLayer { id, diff_id, converted: None });
+        if let Some(stored) = found {
+            return Ok(ImportedLayer { stored, diff_id, converted: None });
         }
         tracing::debug!("converting {}", layer.label);
         let below = self.registry.open_stack(below).await?;
         let (registry, disk_size) = (self.registry.clone(), self.options.disk_size);
-        let (id, stats) = blocking(move || convert(&registry, &below, &layer, disk_size)).await?;
-        self.registry.catalogue().put_conversion(key, id).await?;
-        Ok(ImportedLayer { id, diff_id, converted: Some(stats) })
-    }
-
-    async fn find(&self, key: &str) -> Result<Option<LayerId>> {
-        let Some(id) = self.registry.catalogue().conversion(key).await? else { return Ok(None) };
-        match self.registry.open_layer(id).await {
-            Ok(_) => Ok(Some(id)),
-            // A kept conversion is a hint, and does not keep its layer alive.
-            Err(store::Error::Missing { .. }) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        let (stored, stats) = blocking(move || convert(&registry, &below, &layer, disk_size)).await?;
+        self.registry.catalogue().put_conversion(key, stored.id()).await?;
+        Ok(ImportedLayer { stored, diff_id, converted: Some(stats) })
     }
 
     async fn wait_for_turn(&self, key: &str) -> OwnedMutexGuard<()> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::format::FormatError;
-use crate::{NameError, SnapshotId};
+use crate::{MemberId, NameError, SnapshotId};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -41,10 +41,33 @@ pub enum Error {
     #[error("cannot use {key}")]
     Format { key: String, source: FormatError },
 
+    #[error(
+        "the store {store} ignores conditional writes (If-Match and If-None-Match), which aenv needs; use a \
+         newer version of its server"
+    )]
+    Unconditional { store: String },
+    #[error(
+        "garbage collection gave this process up (as {0}) while it was silent, and may have removed its work; \
+         run it again"
+    )]
+    Fenced(MemberId),
+
     #[error("cannot use the cache at {path}")]
     Cache { path: PathBuf, source: Arc<io::Error> },
     #[error("the program is shutting down")]
     ShuttingDown,
+}
+
+impl Error {
+    /// Whether the store answered, and what it has is lost or broken.
+    pub fn is_damage(&self) -> bool {
+        matches!(
+            self,
+            Self::Missing { .. }
+                | Self::UnknownSnapshot(_)
+                | Self::Format { source: FormatError::Damaged(_), .. }
+        )
+    }
 }
 
 impl From<tokio::task::JoinError> for Error {

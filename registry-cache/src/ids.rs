@@ -61,6 +61,17 @@ id!(
     SnapshotId,
     16
 );
+id!(
+    /// A node or an import, as garbage collection knows it. Random.
+    MemberId,
+    8
+);
+
+impl MemberId {
+    pub fn random() -> Self {
+        Self(rand::random())
+    }
+}
 
 impl ChunkHash {
     pub fn of(bytes: &[u8]) -> Self {
@@ -75,6 +86,11 @@ impl PackId {
 }
 
 impl SnapshotId {
+    /// The ID that an image takes when a collection has condemned this one.
+    pub(crate) fn successor(self) -> Self {
+        Self(*blake3::hash(&self.0).as_bytes().first_chunk().expect("a hash is longer than an ID"))
+    }
+
     pub fn random() -> Self {
         Self(rand::random())
     }

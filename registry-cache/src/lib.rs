@@ -11,7 +11,7 @@
 //! A [`LayerWriter`] cuts blocks into chunks, leaves out those that the store already has, and uploads the
 //! rest in packs. A [`Stack`] reads a list of layers as one disk, through the [`Cache`] if there is one.
 //! The [`Catalogue`] keeps snapshots and their names. Writers always go from right to left in the picture,
-//! so whatever can be reached from a name is complete.
+//! so whatever can be reached from a name is complete. [`gc`] removes the rest, from left to right.
 //!
 //! A layer may instead be a stock overlaybd blob, read from its [`Origin`] until [`Registry::verify`] has
 //! copied it into the store. Only such reads are taken on trust.
@@ -19,11 +19,13 @@
 //! Nothing read from the store or the cache is believed: each record, chunk and cached block is checked
 //! against both its checksum and the identity under which it was asked for.
 
+pub mod audit;
 pub mod cache;
 mod catalogue;
 mod error;
 mod fetch;
 pub mod format;
+pub mod gc;
 mod ids;
 mod layer;
 mod pack;
@@ -38,12 +40,12 @@ pub use aenv_overlaybd::BLOCK_SIZE;
 pub use cache::{Cache, CacheRead, CacheStats};
 pub use catalogue::{Blob, Catalogue, Disk, Memory, Name, NameError, Named, RunConfig, Snapshot};
 pub use error::{Error, Result, describe};
-pub use ids::{ChunkHash, IdError, LayerId, PackId, SnapshotId};
+pub use ids::{ChunkHash, IdError, LayerId, MemberId, PackId, SnapshotId};
 pub use layer::{ChunkSlice, Layer};
 pub use registry::Registry;
 pub use stack::Stack;
 pub use stock::{Origin, RemoteBlob};
-pub use store::{S3Access, Store, StoreStats, StoreUrl};
+pub use store::{Durability, S3Access, Store, StoreStats, StoreUrl};
 pub use write::{LayerWriter, WriteStats};
 
 /// [`BLOCK_SIZE`] for indexing.

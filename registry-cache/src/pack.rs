@@ -14,7 +14,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use crate::format::{Cursor, Format, FormatError, put_list};
-use crate::{ChunkHash, PackId};
+use crate::{ChunkHash, MAX_CHUNK_SIZE, PackId};
 
 const PACK: Format = Format { name: "pack", magic: *b"AENVPACK", version: 1 };
 const PACK_INDEX: Format = Format { name: "pack index", magic: *b"AENVPIDX", version: 1 };
@@ -45,18 +45,19 @@ pub struct Pack {
 impl Pack {
     pub fn build(id: PackId, chunks: &[(ChunkHash, Bytes)]) -> Self {
         let mut compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL).expect("the level is valid");
+        let mut compress = |data| compressor.compress(data).expect("zstd sizes its own output");
+        Self::of_frames(id, chunks.iter().map(|(hash, data)| (*hash, compress(data))))
+    }
+
+    /// From chunks that are compressed already.
+    pub fn of_frames(id: PackId, frames: impl Iterator<Item = (ChunkHash, impl AsRef<[u8]>)>) -> Self {
         let mut bytes = PACK.header();
         let mut append = |part: &[u8]| {
             let offset = u32::try_from(bytes.len()).expect("a pack is one batch, far below 4 GiB");
             bytes.extend_from_slice(part);
             Location { pack: id, offset, length: part.len() as u32 }
         };
-        let chunks: Vec<_> = chunks
-            .iter()
-            .map(|(hash, data)| {
-                (*hash, append(&compressor.compress(data).expect("zstd sizes its own output")))
-            })
-            .collect();
+        let chunks: Vec<_> = frames.map(|(hash, frame)| (hash, append(frame.as_ref()))).collect();
 
         let mut body = id.0.to_vec();
         put_list(&mut body, &chunks, |out, (hash, location)| {
@@ -76,6 +77,42 @@ pub fn decode_index(pack: PackId, bytes: &[u8]) -> Result<Vec<(ChunkHash, Locati
         return Err(FormatError::damaged("the index of another pack"));
     }
     cursor.list(|c| Ok((ChunkHash(c.array()?), Location { pack, offset: c.u32()?, length: c.u32()? })))
+}
+
+/// The bytes of a pack of this size that say where its index is.
+pub fn tail(size: u64) -> Range<u64> {
+    size.saturating_sub(4)..size
+}
+
+pub fn index_range(size: u64, tail_bytes: &[u8]) -> Result<Range<u64>, FormatError> {
+    let range = Cursor(tail_bytes).u32()?.into()..tail(size).start;
+    if range.is_empty() { Err(FormatError::damaged("its index is not inside it")) } else { Ok(range) }
+}
+
+/// The index of a whole pack.
+pub fn index_of(pack: PackId, bytes: &[u8]) -> Result<Vec<(ChunkHash, Location)>, FormatError> {
+    let size = bytes.len() as u64;
+    let Range { start, end } = index_range(size, &bytes[tail(size).start as usize..])?;
+    let index = decode_index(pack, &bytes[start as usize..end as usize])?;
+    if bytes.starts_with(&PACK.header()) {
+        Ok(index)
+    } else {
+        Err(FormatError::damaged("not a pack's header"))
+    }
+}
+
+/// A frame of a whole pack, if it expands to the chunk that it should be.
+pub fn checked_frame<'a>(
+    decompressor: &mut zstd::bulk::Decompressor,
+    pack: &'a [u8],
+    hash: ChunkHash,
+    location: Location,
+) -> Result<&'a [u8], FormatError> {
+    let frame = pack.get(location.offset as usize..location.range().end as usize).unwrap_or_default();
+    match decompressor.decompress(frame, MAX_CHUNK_SIZE) {
+        Ok(data) if ChunkHash::of(&data) == hash => Ok(frame),
+        _ => Err(FormatError::damaged(format!("chunk {hash} has another hash"))),
+    }
 }
 
 /// Expands one frame, and returns it only if it is the chunk that was asked for.

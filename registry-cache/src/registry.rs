@@ -1,8 +1,7 @@
 //! The handle that ties a store, its cache and the open layers together.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -12,19 +11,19 @@ use tokio::runtime::Handle;
 
 use crate::fetch::Fetcher;
 use crate::format::FormatError;
-use crate::layer::locator;
-use crate::layer::record::LayerRecord;
-use crate::pack::Location;
-use crate::stock;
+use crate::gc::{Generation, Holds, Member, Object};
+use crate::layer::stored::{AnyLocator, AnyRecord};
 use crate::store::keys;
 use crate::write::KnownChunks;
 use crate::{
-    BLOCK, Blob, Cache, Catalogue, Error, Layer, LayerId, LayerWriter, RemoteBlob, Result, Stack, Store,
+    BLOCK, Blob, Cache, Catalogue, Error, Layer, LayerId, LayerWriter, Result, Snapshot, SnapshotId, Stack,
+    Store,
 };
 
 /// Layers and stacks kept decoded after their last use. Each is about a thousandth of its data's size.
 const OPEN_LAYERS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const OPEN_STACKS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+const SNAPSHOT_RECORDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const CONCURRENT_LOADS: usize = 32;
 
 /// Cheap to clone.
@@ -39,8 +38,19 @@ pub(crate) struct Shared {
     pub runtime: Handle,
     pub fetcher: Arc<Fetcher>,
     pub known_chunks: KnownChunks,
+    pub holds: Holds,
+    pub member: OnceLock<Arc<Member>>,
+    /// Records never change, but one that was read in an earlier generation may be gone.
+    pub snapshots: Mutex<LruCache<SnapshotId, (Snapshot, Generation)>>,
     layers: Mutex<LruCache<LayerId, Arc<Layer>>>,
     stacks: Mutex<LruCache<Vec<LayerId>, Arc<Stack>>>,
+}
+
+impl Shared {
+    pub fn close_unused(&self) {
+        self.stacks.lock().clear();
+        self.layers.lock().clear();
+    }
 }
 
 impl Registry {
@@ -53,6 +63,9 @@ impl Registry {
             cache,
             runtime: Handle::current(),
             known_chunks: KnownChunks::default(),
+            holds: Holds::default(),
+            member: OnceLock::new(),
+            snapshots: Mutex::new(LruCache::new(SNAPSHOT_RECORDS)),
             layers: Mutex::new(LruCache::new(OPEN_LAYERS)),
             stacks: Mutex::new(LruCache::new(OPEN_STACKS)),
         };
@@ -77,6 +90,7 @@ impl Registry {
     }
 
     /// Opens layers, given lowest first, as one disk. Only their records and locators are fetched.
+    /// Something must be holding them meanwhile, such as the result of [`Self::open_snapshot`].
     pub async fn open_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
         let stack = self.find_stack(ids).await?;
         self.refresh(&stack).await.map(|()| stack)
@@ -97,22 +111,27 @@ impl Registry {
         if let Some(layer) = self.shared.layers.lock().get(&id) {
             return Ok(layer.clone());
         }
+        let hold = self.shared.holds.hold(Object::Layer(id));
         let loaded = futures::join!(
             self.load(keys::layer(id), |bytes| AnyRecord::decode(id, bytes)),
             self.load(keys::locator(id), |bytes| AnyLocator::decode(id, bytes)),
         );
-        let layer = match (loaded.0?, loaded.1) {
-            (AnyRecord::Chunked(record), Ok(AnyLocator::Chunked(locations))) => {
-                Layer::new(id, record, locations)?
+        let layer = match (loaded.0?.0, loaded.1) {
+            (AnyRecord::Chunked(record), Ok((AnyLocator::Chunked(locations), generation))) => {
+                Layer::new(id, hold, record, locations, generation)?
             }
             (AnyRecord::Chunked(_), Err(error)) => return Err(error),
-            (AnyRecord::Stock(blob), Ok(AnyLocator::Stock(checksums))) => {
-                let layer = Layer::of_blob(id, blob);
-                layer.stock().map(|stock| stock.set_verified(checksums)).transpose()?;
+            (AnyRecord::Stock(blob), Ok((AnyLocator::Stock(checksums), generation))) => {
+                let layer = Layer::of_blob(id, hold, blob);
+                // Since it was cached, the layer may have been collected, and imported again without its copy.
+                let is_cached = generation == Generation::default();
+                if !is_cached || self.store().has(&keys::locator(id)).await.unwrap_or(true) {
+                    layer.stock().map(|stock| stock.set_verified(checksums)).transpose()?;
+                }
                 layer
             }
             // Whether an unverified layer will do is decided when a stack is opened.
-            (AnyRecord::Stock(blob), Err(_)) => Layer::of_blob(id, blob),
+            (AnyRecord::Stock(blob), Err(_)) => Layer::of_blob(id, hold, blob),
             (_, Ok(_)) => {
                 let source = FormatError::damaged("the locator of another kind of layer");
                 return Err(Error::Format { key: keys::locator(id), source });
@@ -122,12 +141,14 @@ impl Registry {
     }
 
     /// Stores a small file, such as a VMM's state, as a layer of its own. Blocks, like [`LayerWriter`].
-    pub fn write_blob(&self, bytes: &[u8]) -> Result<Blob> {
+    /// The layer must be kept open until a snapshot refers to it.
+    pub fn write_blob(&self, bytes: &[u8]) -> Result<(Blob, Arc<Layer>)> {
         let mut blocks = bytes.to_vec();
         blocks.resize(bytes.len().next_multiple_of(BLOCK), 0);
         let mut writer = self.layer_writer(blocks.len() as u64, None).without_store_search();
         writer.write(0, &blocks)?;
-        Ok(Blob { layer: writer.finish()?.0, length: bytes.len() as u64 })
+        let (layer, _) = writer.finish()?;
+        Ok((Blob { layer: layer.id(), length: bytes.len() as u64 }, layer))
     }
 
     pub async fn read_blob(&self, blob: Blob) -> Result<Vec<u8>> {
@@ -137,10 +158,11 @@ impl Registry {
         Ok(bytes)
     }
 
-    /// A reader recovers from an old locator in the cache. A writer would copy it into a new layer for good.
+    /// A reader recovers from an old locator. A writer cannot refer to what one lists, and would store it again.
     pub(crate) async fn confirm_locators(&self, stack: &Stack) -> Result<()> {
-        let doubtful = stack.layers().iter().filter(|layer| !layer.confirmed.load(Acquire));
-        let reloads: Vec<_> = doubtful.map(|layer| layer.reload_locator(self.store(), self.cache())).collect();
+        let doubtful = stack.layers().iter().filter(|layer| !layer.is_confirmed());
+        let reloads: Vec<_> =
+            doubtful.map(|layer| layer.reload_locator(self.store(), self.cache())).collect();
         stream::iter(reloads).buffer_unordered(CONCURRENT_LOADS).try_collect().await
     }
 
@@ -150,45 +172,22 @@ impl Registry {
         layer
     }
 
-    /// Reads a record through the cache. A locator found there may be old; the fetcher notices and reloads it.
-    async fn load<T>(&self, key: String, decode: impl Fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+    /// Reads a record through the cache, and says when the store had it. A locator from the cache may be old;
+    /// the fetcher notices and reloads it.
+    async fn load<T>(
+        &self,
+        key: String,
+        decode: impl Fn(&[u8]) -> Result<T, FormatError>,
+    ) -> Result<(T, Generation)> {
         if let Some(Ok(value)) = self.cache().and_then(|cache| cache.get_record(&key)).map(|b| decode(&b)) {
-            return Ok(value);
+            return Ok((value, Generation::default()));
         }
+        let generation = self.shared.holds.generation();
         let found = self.store().get(&key, |bytes: Bytes| Ok((decode(&bytes)?, bytes))).await?;
         let (value, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
         if let Some(cache) = self.cache() {
             cache.put_record(&key, &bytes);
         }
-        Ok(value)
-    }
-}
-
-/// The kinds of layer share their keys, and are told apart by their magic.
-enum AnyRecord {
-    Chunked(LayerRecord),
-    Stock(RemoteBlob),
-}
-
-enum AnyLocator {
-    Chunked(Vec<Location>),
-    Stock(Vec<u64>),
-}
-
-impl AnyRecord {
-    fn decode(id: LayerId, bytes: &[u8]) -> Result<Self, FormatError> {
-        if bytes.starts_with(&stock::record::LAYER.magic) {
-            return stock::record::decode(id, bytes).map(Self::Stock);
-        }
-        LayerRecord::decode(id, bytes).map(Self::Chunked)
-    }
-}
-
-impl AnyLocator {
-    fn decode(id: LayerId, bytes: &[u8]) -> Result<Self, FormatError> {
-        if bytes.starts_with(&stock::record::LOCATOR.magic) {
-            return stock::record::decode_locator(id, bytes).map(Self::Stock);
-        }
-        locator::decode(id, bytes).map(Self::Chunked)
+        Ok((value, generation))
     }
 }

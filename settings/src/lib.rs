@@ -2,6 +2,7 @@
 //!
 //! Each setting comes from its flag, else its environment variable, else the TOML file, else its default.
 
+mod duration;
 mod file;
 mod home;
 
@@ -18,6 +19,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
+pub use duration::parse_duration;
 pub use home::{Home, SocketPath};
 
 const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";

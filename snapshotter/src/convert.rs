@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use aenv_overlaybd::{BLOCK_SIZE, BlockState};
-use aenv_registry_cache::{ChunkSlice, LayerId, LayerWriter, Registry, Stack, WriteStats};
+use aenv_registry_cache::{ChunkSlice, Layer, LayerWriter, Registry, Stack, WriteStats};
 use tokio::runtime::Handle;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -62,7 +62,7 @@ pub(crate) fn to_layer(
     below: &Stack,
     delta: &Delta,
     content: &Content,
-) -> Result<Option<(LayerId, WriteStats)>> {
+) -> Result<Option<(Arc<Layer>, WriteStats)>> {
     let size = delta.layer.disk_size();
     let writer = match content {
         Content::Disk => registry.layer_writer(size, Some(below)),
@@ -124,9 +124,8 @@ impl Conversion<'_> {
             }
             self.changed = true;
             let on_disk = if let Content::Memory(disks) = self.content { disks.find(block) } else { None };
-            match on_disk {
-                Some(slice) => self.writer.refer(offset, slice)?,
-                None => self.writer.write(offset, block)?,
+            if !on_disk.map_or(Ok(false), |slice| self.writer.refer(offset, slice))? {
+                self.writer.write(offset, block)?;
             }
         }
         Ok(())

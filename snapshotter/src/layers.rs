@@ -99,7 +99,7 @@ impl Layers {
                     return Ok(base.clone());
                 };
                 total += stats;
-                Ok(registry.open_stack(&[base.layer_ids(), vec![layer]].concat()).await?)
+                Ok(registry.open_stack(&[base.layer_ids(), vec![layer.id()]].concat()).await?)
             };
             base = delta.stored.get_or_try_init(store).await?.clone();
         }

@@ -50,7 +50,7 @@ impl Importer {
         }
         let imported = self.import(&entry.source, entry.name.as_ref(), report).await?;
         if let Some(top) = imported.layers.last() {
-            catalogue.put_conversion(&note(imported.snapshot.id), top.id).await?;
+            catalogue.put_conversion(&note(imported.snapshot.id), top.stored.id()).await?;
         }
         Ok(Outcome::Imported(imported.into()))
     }

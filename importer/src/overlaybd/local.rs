@@ -5,10 +5,11 @@ use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use aenv_oci::{Digest, Hasher};
 use aenv_overlaybd::{FileStack, Index, LayerFile, MAX_LAYERS, StackError, Target};
-use aenv_registry_cache::{self as store, BLOCK_SIZE, LayerId, Registry, WriteStats};
+use aenv_registry_cache::{BLOCK_SIZE, Layer, LayerId, Registry, WriteStats};
 use oci_spec::image::Descriptor;
 use tokio::runtime::Handle;
 
@@ -106,27 +107,18 @@ fn store_blobs(registry: &Registry, blobs: Vec<Blob>) -> Result<StoredDisk> {
         files.push(file);
         chain = Hasher::digest(format!("{chain} {digest}").as_bytes());
         let key = format!("overlaybd v{VERSION} {size} {chain}");
-        let (id, stats) = match runtime.block_on(kept_conversion(registry, &key))? {
-            Some(id) => (id, None),
+        let (stored, stats) = match runtime.block_on(registry.kept_conversion(&key))? {
+            Some(stored) => (stored, None),
             None => {
-                let below: Vec<_> = layers.iter().map(|layer| layer.id).collect();
-                let (id, stats) = convert(registry, &below, &files, &label, size)?;
-                runtime.block_on(catalogue.put_conversion(&key, id))?;
-                (id, Some(stats))
+                let below: Vec<_> = layers.iter().map(|layer| layer.stored.id()).collect();
+                let (stored, stats) = convert(registry, &below, &files, &label, size)?;
+                runtime.block_on(catalogue.put_conversion(&key, stored.id()))?;
+                (stored, Some(stats))
             }
         };
-        layers.push(StoredLayer { id, digest, stats });
+        layers.push(StoredLayer { stored, digest, stats });
     }
     Ok(StoredDisk { size, layers })
-}
-
-async fn kept_conversion(registry: &Registry, key: &str) -> Result<Option<LayerId>> {
-    let Some(id) = registry.catalogue().conversion(key).await? else { return Ok(None) };
-    match registry.open_layer(id).await {
-        // A kept conversion is a hint, and does not keep its layer alive.
-        Err(store::Error::Missing { .. }) => Ok(None),
-        found => Ok(found.map(|_| Some(id))?),
-    }
 }
 
 /// Converts the last of `files`. The others supply the rest of any block that it changes only in part.
@@ -136,7 +128,7 @@ fn convert(
     files: &[LayerFile],
     label: &str,
     size: u64,
-) -> Result<(LayerId, WriteStats)> {
+) -> Result<(Arc<Layer>, WriteStats)> {
     let below = Handle::current().block_on(registry.open_stack(below))?;
     let (disk, mut writer) = (FileStack::new(files), registry.layer_writer(size, Some(&below)));
     let (zeroed, changed) = blocks(&files[files.len() - 1].layer().index);

@@ -11,10 +11,11 @@ mod push;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::sync::Arc;
 
 use aenv_oci::{Digest, Hasher};
 use aenv_overlaybd::{SealedLayer, stacked_size};
-use aenv_registry_cache::{BLOCK_SIZE, Disk, LayerId, Origin, Registry, RemoteBlob, WriteStats};
+use aenv_registry_cache::{BLOCK_SIZE, Disk, Layer, Origin, Registry, RemoteBlob, WriteStats};
 use futures::{StreamExt, TryStreamExt, stream};
 use oci_spec::image::Descriptor;
 
@@ -35,7 +36,7 @@ pub struct StoredDisk {
 
 #[derive(Clone, Debug)]
 pub struct StoredLayer {
-    pub id: LayerId,
+    pub stored: Arc<Layer>,
     /// Of its blob.
     pub digest: Digest,
     /// `None` if an earlier import's layer was used.
@@ -44,7 +45,7 @@ pub struct StoredLayer {
 
 impl StoredDisk {
     pub fn disk(&self) -> Disk {
-        Disk { size: self.size, layers: self.layers.iter().map(|layer| layer.id).collect() }
+        Disk { size: self.size, layers: self.layers.iter().map(|layer| layer.stored.id()).collect() }
     }
 }
 
@@ -70,9 +71,10 @@ async fn register(registry: &Registry, layers: Vec<Descriptor>, origin: &Origin)
     let size = disk_size(blobs.iter().map(RemoteBlob::layer))?;
 
     let store = async |blob: RemoteBlob| {
-        let (id, bytes_stored) = registry.register_blob(origin, &blob).await?;
+        let digest = blob.digest().clone();
+        let (stored, bytes_stored) = registry.register_blob(origin, blob).await?;
         let stats = (bytes_stored > 0).then_some(WriteStats { bytes_stored, ..WriteStats::default() });
-        Ok::<_, Error>(StoredLayer { id, digest: blob.digest().clone(), stats })
+        Ok::<_, Error>(StoredLayer { stored, digest, stats })
     };
     let layers = stream::iter(blobs).map(store).buffered(CONCURRENT_LAYERS).try_collect().await?;
     Ok(StoredDisk { size, layers })

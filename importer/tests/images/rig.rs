@@ -89,7 +89,7 @@ impl Rig {
     pub fn store_layer(&self, disk_size: u64, offset: u64, bytes: &[u8]) -> LayerId {
         let mut writer = self.runtime.block_on(self.registry()).layer_writer(disk_size, None);
         writer.write(offset, bytes).unwrap();
-        writer.finish().unwrap().0
+        writer.finish().unwrap().0.id()
     }
 
     fn try_import(&self, source: &Source) -> aenv_importer::Result<Imported> {

@@ -75,7 +75,7 @@ async fn a_stack_too_deep_for_overlaybd_has_its_top_merged() {
         let mut writer = node.layer_writer(DISK_SIZE, None).without_store_search();
         writer.write(number * 4096, &[number as u8 + 1; 8192]).unwrap();
         writer.zero((number + 1) % 3 * 4096, 4096).unwrap();
-        writer.finish().unwrap().0
+        writer.finish().unwrap().0.id()
     };
     let kinds = tokio::task::block_in_place(|| [0, 1, 2, 3, 4].map(layer));
     let disk = Disk { size: DISK_SIZE, layers: kinds.into_iter().cycle().take(257).collect() };
@@ -97,7 +97,7 @@ async fn a_layer_with_too_many_entries_is_split() {
     });
 
     let exported =
-        export_folder(&node, &Disk { size, layers: vec![layer] }, &site.path("out")).await.unwrap();
+        export_folder(&node, &Disk { size, layers: vec![layer.id()] }, &site.path("out")).await.unwrap();
     let entries: Vec<_> =
         exported.iter().map(|layer| open(layer).layer().index.extents().len() as u64).collect();
     assert_eq!((entries.len(), entries.iter().sum()), (2, ENTRIES));

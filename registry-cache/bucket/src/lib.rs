@@ -1,12 +1,16 @@
-//! Creates and checks the S3 bucket.
+//! Creates and checks the S3 bucket, and clears abandoned uploads from it.
 //!
-//! A crate of its own, so that only `aenv-server` carries the AWS SDK; data goes through `object_store`.
+//! A crate of its own, so that blockd does not carry the AWS SDK; data goes through `object_store`.
+
+mod uploads;
 
 use std::time::Duration;
 
 use aenv_registry_cache::{S3Access, describe};
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::types::{BucketLocationConstraint, CreateBucketConfiguration};
+
+pub use uploads::clear_uploads;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The one region in which S3 refuses to be told where a bucket goes.
@@ -32,12 +36,7 @@ pub enum Outcome {
 
 /// Checks that the bucket can be reached, and creates it if there is none.
 pub async fn ensure(access: &S3Access) -> Result<Outcome, Error> {
-    let mut config = aws_sdk_s3::config::Builder::from(&access.config)
-        .force_path_style(access.endpoint.is_some())
-        .timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build());
-    config.set_endpoint_url(access.endpoint.clone());
-    let client = aws_sdk_s3::Client::from_conf(config.build());
-    let (server, bucket) = (access.endpoint.clone().unwrap_or_else(|| "AWS".into()), access.bucket.clone());
+    let (client, server, bucket) = (client(access), server(access), access.bucket.clone());
 
     let Err(error) = client.head_bucket().bucket(&bucket).send().await else { return Ok(Outcome::Existed) };
     let response = error.raw_response();
@@ -63,4 +62,16 @@ pub async fn ensure(access: &S3Access) -> Result<Outcome, Error> {
         }
         Err(error) => Err(Error::Failed { action: "create", server, bucket, cause: describe(&error) }),
     }
+}
+
+fn client(access: &S3Access) -> aws_sdk_s3::Client {
+    let mut config = aws_sdk_s3::config::Builder::from(&access.config)
+        .force_path_style(access.endpoint.is_some())
+        .timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build());
+    config.set_endpoint_url(access.endpoint.clone());
+    aws_sdk_s3::Client::from_conf(config.build())
+}
+
+fn server(access: &S3Access) -> String {
+    access.endpoint.clone().unwrap_or_else(|| "AWS".into())
 }

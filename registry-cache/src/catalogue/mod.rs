@@ -3,39 +3,20 @@
 //! Each is one small object, found by its key alone, so no lookup lists the store or slows as it grows.
 
 mod name;
+mod names;
+mod pointer;
 mod snapshot;
 
-use futures::{Stream, TryStreamExt, future};
-use jiff::Timestamp;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use futures::{Stream, StreamExt, TryStreamExt, future};
 
 pub use name::{Name, NameError};
+pub use names::Named;
 pub use snapshot::{Blob, Disk, Memory, RunConfig, Snapshot};
 
-use crate::format::{Format, FormatError};
-use crate::store::keys;
+use crate::format::FormatError;
+use crate::store::{Listed, keys};
 use crate::{Error, LayerId, Result, SnapshotId, Store};
 use snapshot::SNAPSHOT;
-
-const POINTER: Format = Format { name: "pointer", magic: *b"AENVPNTR", version: 1 };
-const CONCURRENT_READS: usize = 32;
-
-/// Holds its own key, so that the right bytes under the wrong key are noticed.
-#[derive(Debug, Serialize, Deserialize)]
-struct Pointer<T> {
-    key: String,
-    target: T,
-    set_at: Timestamp,
-}
-
-/// A name and what it points to.
-#[derive(Clone, Debug, Serialize)]
-pub struct Named {
-    pub name: Name,
-    pub snapshot: SnapshotId,
-    pub set_at: Timestamp,
-}
 
 #[derive(Clone, Debug)]
 pub struct Catalogue {
@@ -76,32 +57,6 @@ impl Catalogue {
         self.store.delete(&keys::snapshot(id)).await
     }
 
-    pub async fn name(&self, name: &Name) -> Result<Option<Named>> {
-        let pointer = self.pointer(&keys::name(name), &name.to_string()).await?;
-        Ok(pointer.map(|pointer| Named {
-            name: name.clone(),
-            snapshot: pointer.target,
-            set_at: pointer.set_at,
-        }))
-    }
-
-    /// Points a name at a stored snapshot, in one step.
-    pub async fn set_name(&self, name: &Name, snapshot: SnapshotId) -> Result<()> {
-        self.set_pointer(&keys::name(name), &name.to_string(), snapshot).await
-    }
-
-    /// The names that start with `prefix`, as they are read, in no promised order.
-    pub fn names<'a>(&'a self, prefix: &'a str) -> impl Stream<Item = Result<Named>> + 'a {
-        let matching =
-            move |key: String| keys::parse_name(&key).filter(|name| name.to_string().starts_with(prefix));
-        self.store
-            .list(&keys::name_folder(prefix))
-            .try_filter_map(move |key| future::ok(matching(key)))
-            .map_ok(move |name| async move { self.name(&name).await })
-            .try_buffered(CONCURRENT_READS)
-            .try_filter_map(future::ok)
-    }
-
     /// The layer that an earlier import made. `key` must cover everything that decides the layer's bytes.
     pub async fn conversion(&self, key: &str) -> Result<Option<LayerId>> {
         Ok(self.pointer(&keys::conversion(key), key).await?.map(|pointer| pointer.target))
@@ -131,31 +86,19 @@ impl Catalogue {
         self.store.get(&keys::snapshot(id), decode).await
     }
 
-    async fn pointer<T: DeserializeOwned>(&self, object: &str, key: &str) -> Result<Option<Pointer<T>>> {
-        let decode = |bytes: bytes::Bytes| match POINTER.open_json::<Pointer<T>>(&bytes)? {
-            pointer if pointer.key == key => Ok(pointer),
-            _ => Err(FormatError::damaged("the record of another name")),
-        };
-        self.store.get(object, decode).await
+    /// The objects that keep snapshots alive by themselves: names and blanks.
+    pub(crate) fn root_objects(&self) -> impl Stream<Item = Result<Listed>> + Unpin + use<> {
+        let names =
+            self.store.list(keys::NAMES).try_filter(|it| future::ready(keys::parse_name(&it.key).is_some()));
+        let blanks = self
+            .store
+            .list(keys::BLANKS)
+            .try_filter(|it| future::ready(keys::is_spread(keys::BLANKS, &it.key)));
+        names.chain(blanks)
     }
 
-    async fn set_pointer(&self, object: &str, key: &str, target: impl Serialize) -> Result<()> {
-        let pointer = Pointer { key: key.into(), target, set_at: Timestamp::now() };
-        self.store.put(object, POINTER.seal_json(&pointer)).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pointers_bytes_are_pinned() {
-        let pointer =
-            Pointer { key: "a:b".into(), target: SnapshotId([1; 16]), set_at: Timestamp::UNIX_EPOCH };
-        let bytes = POINTER.seal_json(&pointer);
-        let body =
-            r#"{"key":"a:b","target":"01010101010101010101010101010101","set_at":"1970-01-01T00:00:00Z"}"#;
-        assert_eq!(bytes[..bytes.len() - 16], [b"AENVPNTR\x01\0\0\0", body.as_bytes()].concat());
+    /// The snapshots that one of them keeps.
+    pub(crate) async fn root_targets(&self, key: &str) -> Result<Vec<SnapshotId>> {
+        Ok(self.target_at::<Option<SnapshotId>>(key).await?.flatten().into_iter().collect())
     }
 }

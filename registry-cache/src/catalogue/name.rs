@@ -18,7 +18,7 @@ pub struct NameError {
 }
 
 /// `[host/]path[:tag]` or `[host/]path@sha256:…`. Docker Hub's spellings of one image are one name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Name {
     repository: String,

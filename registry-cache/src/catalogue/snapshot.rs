@@ -63,6 +63,12 @@ impl Snapshot {
         image.id.0.copy_from_slice(&hash.as_bytes()[..16]);
         image
     }
+
+    /// Every layer that it needs.
+    pub fn layers(&self) -> Vec<LayerId> {
+        let memory = self.memory.iter().flat_map(|memory| memory.layers.iter().chain([&memory.state.layer]));
+        self.disks.iter().flat_map(|disk| &disk.layers).chain(memory).copied().collect()
+    }
 }
 
 #[cfg(test)]

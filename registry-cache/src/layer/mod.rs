@@ -2,58 +2,76 @@
 
 pub(crate) mod locator;
 pub(crate) mod record;
+pub(crate) mod stored;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Release};
+use std::sync::atomic::AtomicU64;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, Index, SealedLayer, Target};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::format::FormatError;
+use crate::gc::{Generation, Hold, Sighting};
 use crate::pack::Location;
 use crate::stock::Stock;
 use crate::store::keys;
 use crate::{Cache, Error, LayerId, RemoteBlob, Result, Store};
 use record::{Chunk, InChunk, LayerRecord};
 
+/// For as long as it is open, it is not collected.
 #[derive(Debug)]
 pub struct Layer {
     id: LayerId,
+    hold: Hold,
     record: LayerRecord,
-    locations: RwLock<Vec<Location>>,
-    /// Whether this process has had `locations` from the store itself, and not only from the cache.
-    pub(crate) confirmed: AtomicBool,
+    locations: RwLock<Locations>,
+    /// When all of its packs were last known to be there.
+    whole_in: Mutex<Generation>,
     /// For a stock layer, whose pieces are windows of a blob, and which has no chunks or locations.
     stock: Option<Stock>,
     /// Where the cache last had each chunk, which spares a warm read the cache's index.
     cache_hints: Vec<AtomicU64>,
 }
 
+#[derive(Debug, Default)]
+struct Locations {
+    of_chunks: Vec<Location>,
+    /// When the store itself said so. What came from the cache may be of any age.
+    generation: Generation,
+}
+
 /// Stored bytes that a new layer can refer to in place of storing them again.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkSlice {
     pub(crate) chunk: Chunk,
-    pub(crate) location: Location,
+    pub(crate) sighting: Sighting,
     pub(crate) offset: u32,
     pub(crate) length: u32,
 }
 
 impl Layer {
-    pub(crate) fn new(id: LayerId, record: LayerRecord, locations: Vec<Location>) -> Result<Self> {
+    pub(crate) fn new(
+        id: LayerId,
+        hold: Hold,
+        record: LayerRecord,
+        locations: Vec<Location>,
+        generation: Generation,
+    ) -> Result<Self> {
         let cache_hints = record.chunks.iter().map(|_| AtomicU64::new(0)).collect();
         let layer = Self {
             id,
             record,
             locations: RwLock::default(),
-            confirmed: false.into(),
+            hold,
+            whole_in: Mutex::default(),
             stock: None,
             cache_hints,
         };
-        layer.relocate(locations).map(|()| layer)
+        layer.relocate(locations, generation).map(|()| layer)
     }
 
-    pub(crate) fn of_blob(id: LayerId, blob: RemoteBlob) -> Self {
-        let RemoteBlob { digest, size, layer: SealedLayer { packing, disk_size, index } } = blob;
-        let stock = Stock::new(id, digest, size, packing);
+    pub(crate) fn of_blob(id: LayerId, hold: Hold, blob: RemoteBlob) -> Self {
+        let RemoteBlob { digest, size, salt, layer: SealedLayer { packing, disk_size, index } } = blob;
+        let stock = Stock::new(id, salt, digest, size, packing);
         let disk_size = disk_size.div_ceil(BLOCK_SIZE).saturating_mul(BLOCK_SIZE);
         let record = LayerRecord { disk_size, chunks: Vec::new(), pieces: stock.pieces(), index };
         let cache_hints = record.pieces.iter().map(|_| AtomicU64::new(0)).collect();
@@ -61,7 +79,8 @@ impl Layer {
             id,
             record,
             locations: RwLock::default(),
-            confirmed: true.into(),
+            hold,
+            whole_in: Mutex::default(),
             stock: Some(stock),
             cache_hints,
         }
@@ -87,7 +106,7 @@ impl Layer {
 
     /// The compressed size of its chunks or its blob, whether or not other layers share them.
     pub fn stored_size(&self) -> u64 {
-        let chunks = self.locations.read().iter().map(|location| u64::from(location.length)).sum();
+        let chunks = self.locations.read().of_chunks.iter().map(|location| u64::from(location.length)).sum();
         self.stock().map_or(chunks, |stock| stock.blob_size)
     }
 
@@ -110,41 +129,62 @@ impl Layer {
     }
 
     pub(crate) fn location(&self, number: u32) -> Location {
-        self.locations.read()[number as usize]
+        self.locations.read().of_chunks[number as usize]
     }
 
     pub(crate) fn cache_hint(&self, number: u32) -> &AtomicU64 {
         &self.cache_hints[number as usize]
     }
 
-    pub(crate) fn located_chunks(&self) -> Vec<(Chunk, Location)> {
-        self.record.chunks.iter().copied().zip(self.locations.read().iter().copied()).collect()
+    pub(crate) fn sightings(&self) -> Vec<(Chunk, Sighting)> {
+        let Locations { of_chunks, generation } = &*self.locations.read();
+        let sightings = of_chunks.iter().map(|&location| Sighting { location, generation: *generation });
+        self.record.chunks.iter().copied().zip(sightings).collect()
     }
 
     /// `length` bytes of one of its chunks.
     pub(crate) fn slice(&self, InChunk { chunk, offset }: InChunk, length: u32) -> ChunkSlice {
-        ChunkSlice { chunk: self.chunk(chunk), location: self.location(chunk), offset, length }
+        let Locations { of_chunks, generation } = &*self.locations.read();
+        let sighting = Sighting { location: of_chunks[chunk as usize], generation: *generation };
+        ChunkSlice { chunk: self.chunk(chunk), sighting, offset, length }
+    }
+
+    /// Whether its locator has come from the store since the last collection.
+    pub(crate) fn is_confirmed(&self) -> bool {
+        self.locations.read().generation == self.hold.generation()
+    }
+
+    pub(crate) fn is_whole_in(&self, generation: Generation) -> bool {
+        *self.whole_in.lock() == generation
+    }
+
+    pub(crate) fn set_whole_in(&self, generation: Generation) {
+        *self.whole_in.lock() = generation;
     }
 
     /// Reads its locator from the store, whatever the cache has.
     pub(crate) async fn reload_locator(&self, store: &Store, cache: Option<&Cache>) -> Result<()> {
-        let key = keys::locator(self.id);
+        let (key, generation) = (keys::locator(self.id), self.hold.generation());
+        if self.stock.is_some() {
+            // A stock layer's never changes, but it may have been collected.
+            let is_lost = self.is_verified() && !store.has(&key).await?;
+            return if is_lost { Err(Error::Missing { key }) } else { self.relocate(Vec::new(), generation) };
+        }
         let found = store.get(&key, |bytes| Ok((locator::decode(self.id, &bytes)?, bytes))).await?;
         let (locations, bytes) = found.ok_or_else(|| Error::Missing { key: key.clone() })?;
-        self.relocate(locations)?;
-        self.confirmed.store(true, Release);
+        self.relocate(locations, generation)?;
         if let Some(cache) = cache.filter(|cache| cache.get_record(&key).as_deref() != Some(&bytes)) {
             cache.put_record(&key, &bytes);
         }
         Ok(())
     }
 
-    fn relocate(&self, locations: Vec<Location>) -> Result<()> {
+    fn relocate(&self, locations: Vec<Location>, generation: Generation) -> Result<()> {
         if locations.len() != self.record.chunks.len() {
             let source = FormatError::damaged("it does not list the layer's chunks");
             return Err(Error::Format { key: keys::locator(self.id), source });
         }
-        *self.locations.write() = locations;
+        *self.locations.write() = Locations { of_chunks: locations, generation };
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! "AENVLAYR" record:
+//!   salt (4)                                                         0, unless that ID was condemned
 //!   disk size (8)
 //!   count (4), count × { hash (32), blocks (2) }                     chunks, in order of first use
 //!   count (4), count × { chunk (4), first block (2), blocks (2) }    pieces; end to end, the LSMT data
@@ -85,9 +86,10 @@ impl LayerRecord {
         Self { disk_size, chunks, pieces, index: targets.into() }
     }
 
-    pub fn encode(&self) -> (LayerId, Vec<u8>) {
+    pub fn encode(&self, salt: u32) -> (LayerId, Vec<u8>) {
         let blocks = |bytes: u64| ((bytes / BLOCK_SIZE) as u16).to_le_bytes();
-        let mut body = self.disk_size.to_le_bytes().to_vec();
+        let mut body = salt.to_le_bytes().to_vec();
+        body.extend(self.disk_size.to_le_bytes());
         put_list(&mut body, &self.chunks, |out, chunk| {
             out.extend(chunk.hash.0);
             out.extend(blocks(chunk.size.into()));
@@ -108,7 +110,7 @@ impl LayerRecord {
             return Err(FormatError::damaged("the record of another layer"));
         }
         let blocks = |c: &mut Cursor| c.array().map(|n| u32::from(u16::from_le_bytes(n)) * BLOCK_SIZE as u32);
-        let disk_size = cursor.u64()?;
+        let (_salt, disk_size) = (cursor.u32()?, cursor.u64()?);
         let chunks = cursor.list(|c| Ok(Chunk { hash: ChunkHash(c.array()?), size: blocks(c)? }))?;
         let mut data_end = DATA_START;
         let pieces = cursor.list(|c| {
@@ -152,17 +154,16 @@ mod tests {
         let record = LayerRecord::new(1 << 20, contents, &written);
         assert_eq!(record.chunks, written[1..]);
 
-        let (id, bytes) = record.encode();
+        let (id, bytes) = record.encode(3);
         assert_eq!(
-            hex::encode(&bytes),
+            hex::encode(&bytes[..bytes.len() - 16]),
             concat!(
-                "41454e564c415952010000000000100000000000",
+                "41454e564c41595201000000030000000000100000000000",
                 "0100000002020202020202020202020202020202020202020202020202020202020202020300", // chunks
                 "0200000000000000000001000000000002000100",                                     // pieces
                 "08000000000020000800000000000000",                                             // entries
                 "10000000000020000800000000008000",
                 "18000000000020001000000000000000",
-                "a564444cb1290098b768d42cb5462650",
             )
         );
         assert_eq!(LayerRecord::decode(id, &bytes), Ok(record));

@@ -91,8 +91,8 @@ impl Stock {
     }
 
     async fn copy(&self, fetcher: &Fetcher, Connection { origin, repository }: &Connection) -> Result<u64> {
-        let (store, key) = (&fetcher.store, &keys::blob(&self.digest));
-        // A copy without a locator is left by a process that died, or by a false description of the blob.
+        let (store, key) = (&fetcher.store, &keys::blob(self.id));
+        // A copy without a locator is left by a process that died.
         let (checksums, copied) = match self.check(origin, store.stream(key, self.blob_size), None).await {
             Ok(checksums) => (checksums, 0),
             Err(_) => {
@@ -110,7 +110,7 @@ impl Stock {
         };
 
         match RemoteBlob::read(&self.digest, self.blob_size, |range| store.get_once(key, Some(range))).await {
-            Ok(blob) if record::encode(&blob).0 == self.id => {}
+            Ok(blob) if record::encode(&RemoteBlob { salt: self.salt, ..blob.clone() }).0 == self.id => {}
             Ok(_) | Err(Error::Blob { .. }) => {
                 return Err(self.false_origin(origin, "its index is not the one that was imported".into()));
             }

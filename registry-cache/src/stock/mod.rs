@@ -41,7 +41,8 @@ const _: () = assert!(WINDOW_SIZE <= MAX_CHUNK_SIZE as u64);
 
 #[derive(Debug)]
 pub(crate) struct Stock {
-    id: LayerId,
+    pub id: LayerId,
+    salt: u32,
     pub digest: Digest,
     pub blob_size: u64,
     packing: Packing,
@@ -56,9 +57,10 @@ pub(crate) struct Stock {
 }
 
 impl Stock {
-    pub fn new(id: LayerId, digest: Digest, blob_size: u64, packing: Packing) -> Self {
+    pub fn new(id: LayerId, salt: u32, digest: Digest, blob_size: u64, packing: Packing) -> Self {
         Self {
             id,
+            salt,
             digest,
             blob_size,
             packing,

@@ -36,7 +36,7 @@ pub(super) struct Connection {
 pub struct Origins(Mutex<Vec<Client>>);
 
 impl Origin {
-    pub(super) async fn load(store: &Store, layer: LayerId) -> Result<Option<Self>> {
+    pub(crate) async fn load(store: &Store, layer: LayerId) -> Result<Option<Self>> {
         let decode = |bytes: bytes::Bytes| match ORIGIN.open_json::<Record>(&bytes)? {
             record if record.layer == layer => Ok(record.origin),
             _ => Err(FormatError::damaged("the origin of another layer")),

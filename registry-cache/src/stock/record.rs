@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! "AENVOBDL" record:
+//!   salt (4)                          0, unless that ID was condemned
 //!   length (4), the blob's digest as text
 //!   blob size (8), start (8) and end (8) of the payload in it, disk size (8)
 //!   algorithm (1): 0 none, 1 LZ4, 2 zstd; unless it is 0:
@@ -26,7 +27,7 @@ pub const LOCATOR: Format = Format { name: "overlaybd locator", magic: *b"AENVOB
 
 pub fn encode(blob: &RemoteBlob) -> (LayerId, Vec<u8>) {
     let SealedLayer { packing, disk_size, index } = &blob.layer;
-    let mut body = Vec::new();
+    let mut body = blob.salt.to_le_bytes().to_vec();
     put_list(&mut body, blob.digest.as_ref().as_bytes(), |out, &byte| out.push(byte));
     for number in [blob.size, packing.payload().start, packing.payload().end, *disk_size] {
         body.extend(number.to_le_bytes());
@@ -48,7 +49,7 @@ pub fn decode(id: LayerId, bytes: &[u8]) -> Result<RemoteBlob, FormatError> {
     if blake3::hash(bytes) != id.0 {
         return Err(FormatError::damaged("the record of another layer"));
     }
-    let length = cursor.u32()? as usize;
+    let (salt, length) = (cursor.u32()?, cursor.u32()? as usize);
     let digest = String::from_utf8_lossy(cursor.bytes(length)?).parse().map_err(FormatError::damaged)?;
     let (size, payload, disk_size) = (cursor.u64()?, cursor.u64()?..cursor.u64()?, cursor.u64()?);
     let table = match cursor.array()? {
@@ -62,7 +63,8 @@ pub fn decode(id: LayerId, bytes: &[u8]) -> Result<RemoteBlob, FormatError> {
     };
     let packing = Packing::new(payload, table).map_err(FormatError::damaged)?;
     let index = Index::decode(cursor.0, packing.size()).map_err(FormatError::damaged)?;
-    RemoteBlob::new(digest, size, SealedLayer { packing, disk_size, index }).map_err(FormatError::damaged)
+    let blob = RemoteBlob::new(digest, size, SealedLayer { packing, disk_size, index });
+    Ok(RemoteBlob { salt, ..blob.map_err(FormatError::damaged)? })
 }
 
 pub fn encode_locator(layer: LayerId, checksums: &[u64]) -> Vec<u8> {
@@ -100,7 +102,7 @@ mod tests {
         assert_eq!(
             hex::encode(&bytes[..bytes.len() - 16]).replace(&hex::encode(digest), "D"),
             concat!(
-                "41454e564f42444c0100000047000000D",
+                "41454e564f42444c010000000000000047000000D",
                 "0010000000000000000200000000000000080000000000000000100000000000", // sizes
                 "0201001000000020000000000000020000001000000020000000",             // table
                 "01000000000004000800000000000000",                                 // entry

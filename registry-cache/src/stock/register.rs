@@ -1,14 +1,16 @@
 //! Making a layer of a blob in a registry, from a few ranges of it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use aenv_oci::{Digest, Hasher};
 use aenv_overlaybd::{LayerError, SealedLayer};
 use bytes::Bytes;
 
 use super::{Origin, record};
+use crate::gc::Object;
 use crate::store::keys;
-use crate::{Error, LayerId, Registry, Result};
+use crate::{Error, Layer, Registry, Result};
 
 /// An open layer takes memory for each window, whatever its blob really holds: 32 MiB at this size.
 const MAX_EXPANDED_SIZE: u64 = 256 << 30;
@@ -18,6 +20,7 @@ const MAX_EXPANDED_SIZE: u64 = 256 << 30;
 pub struct RemoteBlob {
     pub(crate) digest: Digest,
     pub(crate) size: u64,
+    pub(crate) salt: u32,
     pub(crate) layer: SealedLayer,
 }
 
@@ -47,7 +50,7 @@ impl RemoteBlob {
             found if found > MAX_EXPANDED_SIZE => {
                 Err(LayerError::TooLarge { what: "bytes when expanded", found, limit: MAX_EXPANDED_SIZE })
             }
-            _ => Ok(Self { digest, size, layer }),
+            _ => Ok(Self { digest, size, salt: 0, layer }),
         }
     }
 
@@ -80,8 +83,14 @@ impl Registry {
     }
 
     /// Stores a layer that reads the blob in place. Returns it with the number of bytes that were stored.
-    pub async fn register_blob(&self, origin: &Origin, blob: &RemoteBlob) -> Result<(LayerId, u64)> {
-        let (id, record) = record::encode(blob);
+    pub async fn register_blob(&self, origin: &Origin, mut blob: RemoteBlob) -> Result<(Arc<Layer>, u64)> {
+        let (id, record, _hold) = loop {
+            let (id, record) = record::encode(&blob);
+            match self.admit(Object::Layer(id)).await? {
+                Some(hold) => break (id, record, hold),
+                None => blob.salt += 1,
+            }
+        };
         let (store, mut stored) = (self.store(), 0);
         let known = Origin::load(store, id).await?;
         let contested =
@@ -96,10 +105,11 @@ impl Registry {
             stored += record.len() as u64;
             store.put(&keys::layer(id), record).await?;
         }
+        let layer = self.open_layer(id).await?;
         // Two registries claim this blob, and the images of one must not come to depend on the other's word.
-        if contested && let Some(stock) = self.open_layer(id).await?.stock() {
+        if contested && let Some(stock) = layer.stock() {
             stored += stock.verify(&self.shared.fetcher, Some(origin)).await?;
         }
-        Ok((id, stored))
+        Ok((layer, stored))
     }
 }

@@ -32,7 +32,7 @@ pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted]) -> Result<Chunks> {
         }
     }
     let _permit = fetcher.permits.acquire().await;
-    let key = keys::blob(&stock.digest);
+    let key = keys::blob(stock.id);
     fetcher.store.get_checked(&key, Some(range), |bytes| expand(fetcher, run, bytes)).await
 }
 

@@ -4,50 +4,103 @@
 //! store's directories small. Name keys stay in order, for listing.
 
 use std::fmt::Display;
+use std::str::FromStr;
 
-use crate::{ChunkHash, LayerId, Name, PackId, SnapshotId};
+use crate::gc::Object;
+use crate::{ChunkHash, LayerId, MemberId, Name, PackId, SnapshotId};
 
+pub const PACKS: &str = "packs";
+pub const HOOKS: &str = "hooks";
+pub const LAYERS: &str = "layers";
+pub const LOCATORS: &str = "locators";
+pub const ORIGINS: &str = "origins";
+pub const BLOBS: &str = "blobs";
+pub const SNAPSHOTS: &str = "snapshots";
+pub const STARTUP: &str = "startup";
+pub const CONVERSIONS: &str = "conversions";
+pub const BLANKS: &str = "blanks";
 pub const NAMES: &str = "names";
+/// All that aenv puts at the top of a store.
+pub const FOLDERS: &[&str] =
+    &[PACKS, HOOKS, LAYERS, LOCATORS, ORIGINS, BLOBS, SNAPSHOTS, STARTUP, CONVERSIONS, BLANKS, NAMES, "gc"];
+
+pub const GC_STATE: &str = "gc/state";
+pub const GC_LISTS: &str = "gc/lists";
+pub const MEMBERS: &str = "gc/members";
 
 fn spread(kind: &str, id: impl Display) -> String {
     let id = id.to_string();
     format!("{kind}/{}/{id}", &id[..2])
 }
 
+/// What follows `kind/xx/` in a key that [`spread`] could have made.
+fn unspread<'a>(kind: &str, key: &'a str) -> Option<&'a str> {
+    let (start, rest) = key.strip_prefix(kind)?.strip_prefix('/')?.split_once('/')?;
+    let id = rest.split('.').next()?;
+    let is_id = id.len() >= 16 && id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    (is_id && id[..2] == *start).then_some(rest)
+}
+
+pub fn is_spread(kind: &str, key: &str) -> bool {
+    unspread(kind, key).is_some()
+}
+
+pub fn parse_id<T: FromStr>(kind: &str, key: &str) -> Option<T> {
+    unspread(kind, key)?.parse().ok()
+}
+
+/// The layer or snapshot that a start-up record belongs to. Its key may have a suffix.
+pub fn parse_startup_owner(key: &str) -> Option<Object> {
+    let id = unspread(STARTUP, key)?.split('.').next()?;
+    id.parse().map(Object::Layer).or_else(|_| id.parse().map(Object::Snapshot)).ok()
+}
+
+pub fn member(id: MemberId) -> String {
+    spread(MEMBERS, id)
+}
+
+pub fn gc_list(id: PackId) -> String {
+    format!("{GC_LISTS}/{id}")
+}
+
+pub fn probe(id: PackId) -> String {
+    format!("gc/probes/{id}")
+}
+
 pub fn pack(id: PackId) -> String {
-    spread("packs", id)
+    spread(PACKS, id)
 }
 
 pub fn hook(hash: ChunkHash) -> String {
-    spread("hooks", hash)
+    spread(HOOKS, hash)
 }
 
 pub fn layer(id: LayerId) -> String {
-    spread("layers", id)
+    spread(LAYERS, id)
 }
 
 pub fn locator(id: LayerId) -> String {
-    spread("locators", id)
+    spread(LOCATORS, id)
 }
 
 pub fn origin(id: LayerId) -> String {
-    spread("origins", id)
+    spread(ORIGINS, id)
 }
 
-pub fn blob(digest: &aenv_oci::Digest) -> String {
-    spread("blobs", digest.digest())
+pub fn blob(id: LayerId) -> String {
+    spread(BLOBS, id)
 }
 
 pub fn snapshot(id: SnapshotId) -> String {
-    spread("snapshots", id)
+    spread(SNAPSHOTS, id)
 }
 
 pub fn conversion(key: &str) -> String {
-    spread("conversions", blake3::hash(key.as_bytes()))
+    spread(CONVERSIONS, blake3::hash(key.as_bytes()))
 }
 
 pub fn blank(key: &str) -> String {
-    spread("blanks", blake3::hash(key.as_bytes()))
+    spread(BLANKS, blake3::hash(key.as_bytes()))
 }
 
 /// `host:5000/app:v1` becomes `names/host!5000/app/!v1`. No name contains `!`, which is safe in S3 keys.
@@ -55,10 +108,19 @@ pub fn name(name: &Name) -> String {
     format!("{NAMES}/{}/:{}", name.repository(), name.version()).replace(':', "!")
 }
 
-/// The deepest folder that holds all names which start with `prefix`.
-pub fn name_folder(prefix: &str) -> String {
-    let folder = prefix.rsplit_once('/').map_or("", |(folder, _)| folder);
-    format!("{NAMES}/{folder}").replace(':', "!")
+/// What the keys of all names that start with `prefix` start with.
+pub fn name_prefix(prefix: &str) -> String {
+    let last_part = prefix.rfind('/').map_or(0, |slash| slash + 1);
+    // A colon there may begin a port or a tag, and those differ in a key. What no name has would be escaped.
+    let is_plain =
+        |at: usize, c: char| c.is_ascii_alphanumeric() || "._-/".contains(c) || (c == ':' && at < last_part);
+    let end = prefix.char_indices().find(|&(at, c)| !is_plain(at, c)).map_or(prefix.len(), |(at, _)| at);
+    format!("{NAMES}/{}", &prefix[..end]).replace(':', "!")
+}
+
+/// For people: what the key of a name or a blank stands for.
+pub fn describe_root(key: &str) -> String {
+    parse_name(key).map_or_else(|| key.into(), |name| name.to_string())
 }
 
 /// The inverse of [`name`].

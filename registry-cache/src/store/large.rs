@@ -6,7 +6,7 @@ use object_store::path::Path;
 use object_store::{ObjectStoreExt, WriteMultipart};
 
 use super::{Relaxed, Store};
-use crate::{Error, Result};
+use crate::Result;
 
 const READ_SIZE: u64 = 1 << 20;
 const READS_IN_FLIGHT: usize = 8;
@@ -23,14 +23,6 @@ pub struct Upload {
 }
 
 impl Store {
-    /// Whether there is an object, which must not be an empty one.
-    pub(crate) async fn has(&self, key: &str) -> Result<bool> {
-        match self.get_once(key, Some(0..1)).await {
-            Err(Error::Missing { .. }) => Ok(false),
-            found => found.map(|_| true),
-        }
-    }
-
     /// The first `size` bytes of an object, unchecked.
     pub(crate) fn stream<'a>(&'a self, key: &'a str, size: u64) -> impl Stream<Item = Result<Bytes>> + 'a {
         let read = move |start: u64| self.get_once(key, Some(start..size.min(start + READ_SIZE)));

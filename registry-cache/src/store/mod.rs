@@ -1,26 +1,30 @@
 //! The object store: an S3 bucket or a folder behind one small, counted interface.
 
+mod conditional;
+mod folder;
 pub(crate) mod keys;
 mod large;
+mod listing;
 mod s3;
 mod url;
+mod walk;
 
-use std::fs::{self, Permissions};
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
-use object_store::local::LocalFileSystem;
+use futures::StreamExt;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use conditional::{Version, Versioned};
+pub use folder::Durability;
+use folder::Folder;
 pub(crate) use large::Upload;
+pub(crate) use listing::Listed;
 pub use s3::S3Access;
 pub use url::StoreUrl;
 
@@ -29,6 +33,7 @@ use crate::{Error, Result, describe};
 
 /// How long a read may take, besides a second for each MiB. A guest is usually waiting for it.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const WHOLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How often an object is read before a body that fails its check counts as damage in the store.
 const READ_ATTEMPTS: usize = 3;
 
@@ -57,8 +62,16 @@ pub struct Store {
 impl Store {
     /// Opens `file:///dir`, creating the folder if need be, or `s3://bucket/prefix`. It sends no request.
     pub async fn open(url: &str) -> Result<Self> {
+        Self::open_with(url, Durability::Synced).await
+    }
+
+    /// `durability` matters only to a folder.
+    pub async fn open_with(url: &str, durability: Durability) -> Result<Self> {
         let objects = match url.parse()? {
-            StoreUrl::Folder(path) => open_folder(&path).map_err(|error| describe(&error)),
+            StoreUrl::Folder(path) => match Folder::open(path, durability) {
+                Ok(folder) => Ok(Arc::new(folder) as Arc<dyn ObjectStore>),
+                Err(error) => Err(describe(&error)),
+            },
             StoreUrl::S3 { bucket, prefix } => S3Access::load(bucket).await.objects(&prefix),
         };
         let objects =
@@ -69,6 +82,11 @@ impl Store {
     /// A store on any implementation, such as one wrapped to inject faults.
     pub fn over(objects: Arc<dyn ObjectStore>, url: &str) -> Self {
         Self { objects, url: url.into(), counters: Arc::default() }
+    }
+
+    /// What it is a store on, for [`Self::over`] to wrap.
+    pub fn objects(&self) -> Arc<dyn ObjectStore> {
+        self.objects.clone()
     }
 
     pub fn url(&self) -> &str {
@@ -109,11 +127,48 @@ impl Store {
         range: Option<Range<u64>>,
         decode: impl Fn(Bytes) -> F,
     ) -> Result<T> {
+        let limit = time_for(range.as_ref());
+        self.get_checked_within(key, range, limit, decode).await
+    }
+
+    /// The same for all of an object that may be as large as a pack, and that no guest is waiting for.
+    pub(crate) async fn get_whole<T, F: Future<Output = Result<Result<T, FormatError>>>>(
+        &self,
+        key: &str,
+        decode: impl Fn(Bytes) -> F,
+    ) -> Result<T> {
+        self.get_checked_within(key, None, WHOLE_TIMEOUT, decode).await
+    }
+
+    pub(crate) async fn get_once(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        let limit = time_for(range.as_ref());
+        self.get_within(key, range, limit).await
+    }
+
+    /// An object's size; `None` if there is none.
+    pub(crate) async fn size(&self, key: &str) -> Result<Option<u64>> {
+        match self.read(key, READ_TIMEOUT, self.objects.head(&Path::from(key))).await {
+            Err(Error::Missing { .. }) => Ok(None),
+            found => Ok(Some(found?.size)),
+        }
+    }
+
+    pub(crate) async fn has(&self, key: &str) -> Result<bool> {
+        Ok(self.size(key).await?.is_some())
+    }
+
+    async fn get_checked_within<T, F: Future<Output = Result<Result<T, FormatError>>>>(
+        &self,
+        key: &str,
+        range: Option<Range<u64>>,
+        limit: Duration,
+        decode: impl Fn(Bytes) -> F,
+    ) -> Result<T> {
         let mut attempt = 1;
         loop {
-            match decode(self.get_once(key, range.clone()).await?).await? {
+            match decode(self.get_within(key, range.clone(), limit).await?).await? {
                 Err(FormatError::Damaged(reason)) if attempt < READ_ATTEMPTS => {
-                    tracing::warn!(key, reason, "the store returned damaged bytes; reading again");
+                    tracing::info!(key, reason, "the store returned damaged bytes; reading again");
                     attempt += 1;
                 }
                 decoded => return decoded.map_err(|source| Error::Format { key: key.into(), source }),
@@ -121,28 +176,34 @@ impl Store {
         }
     }
 
-    pub(crate) async fn get_once(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
-        self.counters.requests.fetch_add(1, Relaxed);
+    async fn get_within(&self, key: &str, range: Option<Range<u64>>, limit: Duration) -> Result<Bytes> {
         let path = Path::from(key);
-        let limit = READ_TIMEOUT + Duration::from_secs(range.as_ref().map_or(0, |r| (r.end - r.start) >> 20));
         let read = async {
             match range {
                 Some(range) => self.objects.get_range(&path, range).await,
                 None => self.objects.get(&path).await?.bytes().await,
             }
         };
-        match tokio::time::timeout(limit, read).await.map_err(|_| self.timed_out(limit))? {
-            Ok(bytes) => {
-                self.counters.bytes_fetched.fetch_add(bytes.len() as u64, Relaxed);
-                Ok(bytes)
+        let bytes = self.read(key, limit, read).await?;
+        self.counters.bytes_fetched.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(bytes)
+    }
+
+    async fn read<T>(
+        &self,
+        key: &str,
+        limit: Duration,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        self.counters.requests.fetch_add(1, Relaxed);
+        tokio::time::timeout(limit, request).await.map_err(|_| self.timed_out(limit))?.map_err(|error| {
+            match error {
+                object_store::Error::NotFound { .. } if !describe(&error).contains("NoSuchBucket") => {
+                    Error::Missing { key: key.into() }
+                }
+                _ => self.failed("read", &error),
             }
-            Err(error @ object_store::Error::NotFound { .. })
-                if !describe(&error).contains("NoSuchBucket") =>
-            {
-                Err(Error::Missing { key: key.into() })
-            }
-            Err(error) => Err(self.failed("read", &error)),
-        }
+        })
     }
 
     /// Writes an object whole or not at all. It is durable when this returns.
@@ -166,15 +227,6 @@ impl Store {
         }
     }
 
-    /// The keys under a folder, in no promised order.
-    pub(crate) fn list(&self, folder: &str) -> impl Stream<Item = Result<String>> + Unpin + use<> {
-        self.counters.requests.fetch_add(1, Relaxed);
-        let store = self.clone();
-        self.objects.list(Some(&Path::from(folder))).map(move |object| {
-            object.map(|object| object.location.into()).map_err(|error| store.failed("list", &error))
-        })
-    }
-
     fn failed(&self, action: &'static str, error: &object_store::Error) -> Error {
         Error::Unavailable { store: self.url.to_string(), action, cause: describe(error) }
     }
@@ -185,11 +237,6 @@ impl Store {
     }
 }
 
-fn open_folder(path: &std::path::Path) -> io::Result<Arc<dyn ObjectStore>> {
-    if !path.is_dir() {
-        fs::create_dir_all(path)?;
-        // It holds guests' memory, so it is closed to others. All that is made in it keeps its group.
-        fs::set_permissions(path, Permissions::from_mode(0o2770))?;
-    }
-    Ok(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true)))
+fn time_for(range: Option<&Range<u64>>) -> Duration {
+    READ_TIMEOUT + Duration::from_secs(range.map_or(0, |range| (range.end - range.start) >> 20))
 }

@@ -3,13 +3,15 @@
 use bytes::Bytes;
 
 use super::{WriteStats, dedup};
+use crate::gc::PackHolds;
 use crate::pack::{Location, Pack};
 use crate::store::keys;
-use crate::{ChunkHash, PackId, Registry, Result};
+use crate::{ChunkHash, Registry, Result};
 
 pub struct Batch {
     pub chunks: Vec<(ChunkHash, Bytes)>,
     pub search_store: bool,
+    pub packs: PackHolds,
 }
 
 #[derive(Default)]
@@ -21,7 +23,10 @@ pub struct StoredBatch {
 impl Batch {
     /// Finds which chunks the store has, and uploads the others as one pack.
     pub async fn store(self, registry: Registry) -> Result<StoredBatch> {
-        let Self { mut chunks, search_store } = self;
+        let Self { mut chunks, search_store, packs } = self;
+        // What is learnt from here on is good only in this generation.
+        registry.join().await?;
+        let generation = registry.shared.holds.generation();
         let (store, known) = (registry.store(), &registry.shared.known_chunks);
         if let Some(cache) = registry.shared.cache.clone() {
             // What a node has just written is what it reads next, when the sandbox resumes.
@@ -35,7 +40,7 @@ impl Batch {
         let mut stored = StoredBatch::default();
         let mut take_known = |chunks: &mut Vec<(ChunkHash, Bytes)>| {
             chunks.retain(|(hash, data)| {
-                let Some(location) = known.get(hash) else { return true };
+                let Some(location) = known.get(hash).and_then(|seen| packs.admit(seen)) else { return true };
                 stored.locations.push((*hash, location));
                 stored.stats.bytes_deduplicated += data.len() as u64;
                 false
@@ -43,20 +48,20 @@ impl Batch {
         };
         take_known(&mut chunks);
         if search_store {
-            known.learn_from_store(store, chunks.iter().map(|(hash, _)| *hash).collect()).await;
+            known.learn_from_store(store, generation, chunks.iter().map(|(hash, _)| *hash).collect()).await;
             take_known(&mut chunks);
         }
         if chunks.is_empty() {
             return Ok(stored);
         }
 
-        let id = PackId::random();
+        let id = packs.new_pack();
         let Pack { bytes, chunks, index } =
             tokio::task::spawn_blocking(move || Pack::build(id, &chunks)).await?;
         stored.stats.bytes_stored = bytes.len() as u64;
         stored.stats.new_chunks = chunks.len() as u64;
         store.put(&keys::pack(id), bytes).await?;
-        known.learn(&chunks);
+        known.learn(&chunks, generation);
         if search_store {
             dedup::publish_hooks(store, chunks.iter().map(|(hash, _)| *hash).collect(), index).await;
         }

@@ -15,9 +15,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::format::{Cursor, Format, FormatError};
+use crate::gc::{Generation, Sighting};
 use crate::pack::{self, Location};
 use crate::store::keys;
-use crate::{ChunkHash, PackId, Store};
+use crate::{ChunkHash, PackId, Result, Store};
 
 const HOOK: Format = Format { name: "hook", magic: *b"AENVHOOK", version: 1 };
 /// A full pack has some 250 chunks or more, so about eight hooks.
@@ -27,7 +28,7 @@ const MAX_KNOWN_CHUNKS: usize = 250_000;
 const CONCURRENT_REQUESTS: usize = 16;
 
 /// The chunks that this process has lately written or read about in a pack's index.
-pub struct KnownChunks(Mutex<LruCache<ChunkHash, Location>>);
+pub struct KnownChunks(Mutex<LruCache<ChunkHash, Sighting>>);
 
 impl Default for KnownChunks {
     fn default() -> Self {
@@ -36,21 +37,21 @@ impl Default for KnownChunks {
 }
 
 impl KnownChunks {
-    pub fn get(&self, hash: &ChunkHash) -> Option<Location> {
+    pub fn get(&self, hash: &ChunkHash) -> Option<Sighting> {
         self.0.lock().get(hash).copied()
     }
 
-    pub fn learn(&self, chunks: &[(ChunkHash, Location)]) {
+    pub fn learn(&self, chunks: &[(ChunkHash, Location)], generation: Generation) {
         let mut known = self.0.lock();
         for &(hash, location) in chunks {
-            known.put(hash, location);
+            known.put(hash, Sighting { location, generation });
         }
     }
 
     /// Learns the packs to which the hooks among these hashes lead.
-    pub async fn learn_from_store(&self, store: &Store, hashes: Vec<ChunkHash>) {
+    pub async fn learn_from_store(&self, store: &Store, generation: Generation, hashes: Vec<ChunkHash>) {
         let indexes: HashSet<Location> = stream::iter(sample(hashes))
-            .map(|hash| async move { store.get(&keys::hook(hash), |bytes| decode_hook(&bytes)).await.ok()? })
+            .map(|hash| async move { read_hook(store, &keys::hook(hash)).await.ok()? })
             .buffer_unordered(CONCURRENT_REQUESTS)
             .filter_map(std::future::ready)
             .collect()
@@ -60,11 +61,16 @@ impl KnownChunks {
             // Reading the index from the pack itself also shows that the pack is still there.
             if let Ok(chunks) = store.get_checked(&keys::pack(index.pack), Some(index.range()), decode).await
             {
-                self.learn(&chunks);
+                self.learn(&chunks, generation);
             }
         };
         stream::iter(indexes).for_each_concurrent(CONCURRENT_REQUESTS, learn).await;
     }
+}
+
+/// Where the index is that a hook leads to.
+pub async fn read_hook(store: &Store, key: &str) -> Result<Option<Location>> {
+    store.get(key, |bytes| decode_hook(&bytes)).await
 }
 
 /// Offers a stored pack, whose index lies at `index`, to other writers.

@@ -6,11 +6,13 @@
 
 mod batch;
 mod dedup;
+mod finish;
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 use std::ops::AddAssign;
-use std::sync::atomic::Ordering::Release;
+use std::sync::Arc;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, ExtentMap};
 use bytes::Bytes;
@@ -18,13 +20,12 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use dedup::KnownChunks;
+pub(crate) use dedup::{KnownChunks, publish_hooks, read_hook};
 
-use crate::layer::locator;
+use crate::gc::{PackHolds, Sighting};
 use crate::layer::record::{Chunk, Content, InChunk, LayerRecord};
 use crate::pack::Location;
-use crate::store::keys;
-use crate::{BLOCK, ChunkHash, ChunkSlice, Error, Layer, LayerId, MAX_CHUNK_SIZE, Registry, Result, Stack};
+use crate::{BLOCK, ChunkHash, ChunkSlice, Error, Layer, MAX_CHUNK_SIZE, Registry, Result, Stack};
 use batch::{Batch, StoredBatch};
 
 /// One block in twelve ends a chunk that has at least four, which makes the mean about 64 KiB.
@@ -71,6 +72,10 @@ pub struct LayerWriter {
     open_chunk: Vec<u8>,
     open_number: u32,
     referred: HashMap<ChunkHash, u32>,
+    /// The parent's chunks, which can be used if their packs can be held.
+    inherited: HashMap<ChunkHash, Sighting>,
+    packs: PackHolds,
+    /// All are in packs that are held.
     locations: HashMap<ChunkHash, Location>,
     /// Chunks in `batch` or `uploads`, which have no location yet.
     unlocated: HashSet<ChunkHash>,
@@ -82,9 +87,9 @@ pub struct LayerWriter {
 
 impl LayerWriter {
     pub(crate) fn new(registry: Registry, disk_size: u64, parent: Option<&Stack>) -> Self {
-        let inherited =
-            parent.iter().flat_map(|stack| stack.layers()).flat_map(|layer| layer.located_chunks());
+        let inherited = parent.iter().flat_map(|stack| stack.layers()).flat_map(|layer| layer.sightings());
         Self {
+            packs: PackHolds::new(registry.shared.holds.clone()),
             registry,
             disk_size,
             search_store: true,
@@ -94,7 +99,8 @@ impl LayerWriter {
             open_number: 0,
             chunks: Vec::new(),
             referred: HashMap::new(),
-            locations: inherited.map(|(chunk, location)| (chunk.hash, location)).collect(),
+            inherited: inherited.map(|(chunk, sighting)| (chunk.hash, sighting)).collect(),
+            locations: HashMap::new(),
             unlocated: HashSet::new(),
             batch: Vec::new(),
             batch_size: 0,
@@ -142,15 +148,18 @@ impl LayerWriter {
         Ok(())
     }
 
-    /// Gives the range at `offset` bytes that are stored already.
-    pub fn refer(&mut self, offset: u64, slice: ChunkSlice) -> Result<()> {
+    /// Gives the range at `offset` bytes that are stored already. Returns false, and does nothing, if a
+    /// collection may be moving them.
+    pub fn refer(&mut self, offset: u64, slice: ChunkSlice) -> Result<bool> {
         self.check(offset, slice.length.into())?;
-        self.locations.entry(slice.chunk.hash).or_insert(slice.location);
+        if !self.locate(slice.chunk.hash, Some(slice.sighting)) {
+            return Ok(false);
+        }
         let place = InChunk { chunk: self.referred_number(slice.chunk), offset: slice.offset };
         self.place(offset, slice.length.into(), Content::Data(place));
         self.stats.bytes_written += u64::from(slice.length);
         self.stats.bytes_deduplicated += u64::from(slice.length);
-        Ok(())
+        Ok(true)
     }
 
     /// Ends the current chunk here, as where a file starts.
@@ -161,7 +170,7 @@ impl LayerWriter {
         let (hash, size) = (ChunkHash::of(&self.open_chunk), self.open_chunk.len());
         self.chunks[self.open_number as usize] = Chunk { hash, size: size as u32 };
         self.stats.bytes_written += size as u64;
-        if self.locations.contains_key(&hash) || !self.unlocated.insert(hash) {
+        if self.locate(hash, self.inherited.get(&hash).copied()) || !self.unlocated.insert(hash) {
             self.stats.bytes_deduplicated += size as u64;
         } else {
             self.batch.push((hash, Bytes::copy_from_slice(&self.open_chunk)));
@@ -170,26 +179,27 @@ impl LayerWriter {
         self.open_chunk.clear();
     }
 
-    /// Returns once the layer is durable.
-    pub fn finish(mut self) -> Result<(LayerId, WriteStats)> {
+    /// Returns once the layer is durable. It must be kept open until a snapshot refers to it.
+    pub fn finish(mut self) -> Result<(Arc<Layer>, WriteStats)> {
         self.cut();
         self.send_batch()?;
         self.await_uploads(0)?;
         self.tail.drain(..).for_each(|extent| self.contents.insert(extent));
         let record = LayerRecord::new(self.disk_size, mem::take(&mut self.contents), &self.chunks);
         let locations: Vec<_> = record.chunks.iter().map(|chunk| self.locations[&chunk.hash]).collect();
-        let (id, record_bytes) = record.encode();
+        let (layer, size) =
+            self.registry.shared.runtime.block_on(self.registry.put_layer(record, locations))?;
+        self.stats.bytes_stored += size;
+        Ok((layer, self.stats))
+    }
 
-        // The locator goes first, so that a layer that exists can always be read.
-        for (key, bytes) in
-            [(keys::locator(id), locator::encode(id, &locations)), (keys::layer(id), record_bytes)]
-        {
-            self.registry.shared.runtime.block_on(self.registry.store().put(&key, bytes.clone()))?;
-            self.registry.cache().inspect(|cache| cache.put_record(&key, &bytes));
-            self.stats.bytes_stored += bytes.len() as u64;
+    /// Whether a chunk has a location, or can be given the one at which it was seen.
+    fn locate(&mut self, hash: ChunkHash, seen: Option<Sighting>) -> bool {
+        if let Entry::Vacant(place) = self.locations.entry(hash) {
+            let Some(location) = seen.and_then(|sighting| self.packs.admit(sighting)) else { return false };
+            place.insert(location);
         }
-        self.registry.remember(Layer::new(id, record, locations)?).confirmed.store(true, Release);
-        Ok((id, self.stats))
+        true
     }
 
     fn check(&self, offset: u64, length: u64) -> Result<()> {
@@ -217,7 +227,11 @@ impl LayerWriter {
     fn send_batch(&mut self) -> Result<()> {
         if !self.batch.is_empty() {
             self.await_uploads(BATCHES_IN_FLIGHT - 1)?;
-            let batch = Batch { chunks: mem::take(&mut self.batch), search_store: self.search_store };
+            let batch = Batch {
+                chunks: mem::take(&mut self.batch),
+                search_store: self.search_store,
+                packs: self.packs.clone(),
+            };
             self.batch_size = 0;
             self.uploads.push_back(self.registry.shared.runtime.spawn(batch.store(self.registry.clone())));
         }

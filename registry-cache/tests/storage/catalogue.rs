@@ -1,5 +1,5 @@
-use aenv_registry_cache::{Disk, Error, RunConfig, Snapshot};
-use futures::TryStreamExt;
+use aenv_registry_cache::{Disk, Error, Name, RunConfig, Snapshot, SnapshotId};
+use futures::{StreamExt, TryStreamExt};
 
 use super::*;
 
@@ -29,4 +29,43 @@ async fn an_id_then_default_then_latest_is_resolved_and_names_list_by_prefix() {
 
     std::fs::copy(site.path("store/names/team/b/!1"), site.path("store/names/debian/!latest")).unwrap();
     assert!(matches!(catalogue.resolve("debian").await, Err(Error::Format { .. })));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn any_prefix_lists_its_names_in_pages_that_miss_and_repeat_none() {
+    let site = Site::new();
+    let catalogue = site.node(None).await.catalogue();
+    let digest = format!("a@sha256:{}", "0".repeat(64));
+    let names = [
+        "a:1",
+        "a:10",
+        &digest,
+        "a-b:1",
+        "a.b:50/c:1",
+        "a.b/c:50",
+        "a/b:1",
+        "a/b/c:1",
+        "a0:1",
+        "ab:1",
+        "b:1",
+    ];
+    for name in names {
+        catalogue.set_name(&name.parse().unwrap(), SnapshotId::random()).await.unwrap();
+    }
+    let prefixes = names.iter().flat_map(|name| (0..=name.len().min(12)).map(|length| &name[..length]));
+    for prefix in prefixes.chain(["/", "a//", "..", "../", "a/../", "a b", "é", "a!"]) {
+        let mut found: Vec<Name> = Vec::new();
+        loop {
+            let page = catalogue.names_after(prefix, found.last()).take(2).map_ok(|named| named.name);
+            match page.try_collect::<Vec<_>>().await.unwrap() {
+                page if page.is_empty() => break,
+                page => found.extend(page),
+            }
+        }
+        let mut found: Vec<_> = found.iter().map(Name::to_string).collect();
+        let mut expected: Vec<_> = names.into_iter().filter(|name| name.starts_with(prefix)).collect();
+        found.sort();
+        expected.sort();
+        assert_eq!(found, expected, "{prefix:?}");
+    }
 }

@@ -40,7 +40,7 @@ async fn a_layer_can_be_made_of_parts_of_other_layers_chunks() {
     let stack = node.open_stack(&[lower]).await.unwrap();
     let mut writer = node.layer_writer(DISK_SIZE, Some(&stack));
     let (upper, stats) = tokio::task::block_in_place(|| {
-        writer.refer(0, stack.block_slice(9 * 4096).unwrap()).unwrap();
+        assert!(writer.refer(0, stack.block_slice(9 * 4096).unwrap()).unwrap());
         writer.write(4096, &[0; 4096]).unwrap();
         assert!(matches!(writer.write(1, &[1; 4096]), Err(Error::OutOfRange { .. })));
         assert!(matches!(writer.zero(DISK_SIZE, 4096), Err(Error::OutOfRange { .. })));
@@ -48,7 +48,7 @@ async fn a_layer_can_be_made_of_parts_of_other_layers_chunks() {
     });
     assert_eq!(stats.new_chunks, 0);
     let expected = [&data[9 * 4096..][..4096], &[0; 4096], &data[8192..12288]].concat();
-    assert!(read(&site.node(None).await, &[lower, upper], 0, 12288).await == expected);
+    assert!(read(&site.node(None).await, &[lower, upper.id()], 0, 12288).await == expected);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -71,7 +71,7 @@ async fn a_blob_comes_back_with_its_length() {
     let site = Site::new();
     for bytes in [noise(6, 5000), vec![0; 10], Vec::new()] {
         let node = site.node(None).await;
-        let blob = tokio::task::block_in_place(|| node.write_blob(&bytes)).unwrap();
+        let (blob, _) = tokio::task::block_in_place(|| node.write_blob(&bytes)).unwrap();
         assert_eq!(site.node(None).await.read_blob(blob).await.unwrap(), bytes);
     }
 }

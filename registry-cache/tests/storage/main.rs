@@ -49,7 +49,7 @@ impl Site {
         let mut writer = self.node(None).await.layer_writer(DISK_SIZE, None);
         tokio::task::block_in_place(|| {
             writer.write(offset as u64, data).unwrap();
-            writer.finish().unwrap()
+            writer.finish().map(|(layer, stats)| (layer.id(), stats)).unwrap()
         })
     }
 }

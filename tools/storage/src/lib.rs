@@ -15,7 +15,7 @@ use serde_json::Value;
 pub struct Common {
     /// Print JSON
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
     settings: SettingsArgs,
 }

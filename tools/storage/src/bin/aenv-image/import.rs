@@ -66,13 +66,19 @@ pub async fn run(settings: &Settings, arguments: Arguments) -> Result<Report> {
         let finished = if arguments.refresh { Finished::Refresh } else { Finished::Skip };
         let list =
             List { lines: from_file::read(&path, parse_source)?, jobs: arguments.jobs.into(), finished };
-        return from_file::run(&open().await?, list, mode).await;
+        let importer = open().await?;
+        let outcome = from_file::run(&importer, list, mode).await;
+        importer.finish().await;
+        return outcome;
     }
 
     let text = arguments.source.unwrap_or_default();
     let source = parse_source(&text)?;
     let on_progress = if mode == Mode::Json { progress::events() } else { Display::new(mode).image(&text) };
-    let imported = open().await?.import(&source, arguments.name.as_ref(), on_progress).await?;
+    let importer = open().await?;
+    let outcome = importer.import(&source, arguments.name.as_ref(), on_progress).await;
+    importer.finish().await;
+    let imported = outcome?;
     if mode != Mode::Json {
         return Ok(report(&imported));
     }
@@ -91,7 +97,7 @@ fn report(imported: &Imported) -> Report {
     let converted = layers.iter().filter(|layer| layer.converted.is_some()).count();
     let described = layers.iter().map(|layer| {
         json!({
-            "id": layer.id,
+            "id": layer.stored.id(),
             "diff_id": layer.diff_id,
             "reused": layer.converted.is_none(),
             "bytes_stored": layer.converted.unwrap_or_default().bytes_stored,

@@ -1,25 +1,28 @@
-//! `aenv-image`: brings images into the store, lists them, and gets at their disks.
+//! `aenv-image`: brings images into the store, looks after them there, and gets at their disks.
 
 mod allocator;
+mod audit;
+mod catalogue;
 mod export;
 mod from_file;
+mod gc;
 mod import;
 mod progress;
 mod registries;
+mod rows;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aenv_blockd_client::Client;
-use aenv_registry_cache::{Name, Registry, Store};
+use aenv_registry_cache::{Name, Registry, Store, StoreUrl};
 use aenv_settings::Settings;
 use aenv_storage_tools::{Common, Report, Text};
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
-use futures::TryStreamExt;
 use serde_json::json;
 
-/// Import, export, attach and list the images that sandboxes start from.
+/// Import, export and look after the images that sandboxes start from.
 #[derive(Parser)]
 #[command(name = "aenv-image", version)]
 struct Cli {
@@ -51,23 +54,44 @@ enum Command {
     },
     /// List the names in the store
     #[command(visible_alias = "ls")]
-    List {
-        /// Only the names that start with this
-        prefix: Option<String>,
+    List(catalogue::List),
+    /// Show the layers, sizes and run configuration of an image or snapshot
+    Inspect { name: String },
+    /// Delete names. Sandboxes that were started from them go on, and `gc` frees the space
+    #[command(visible_alias = "rm")]
+    Delete {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
     },
+    /// Show each image's logical, stored and exclusive bytes
+    Du(audit::Du),
+    /// Check every record and reference, and name the images that are affected
+    Fsck {
+        /// Read and check every byte too
+        #[arg(long)]
+        deep: bool,
+    },
+    /// Remove what nothing needs. Safe beside imports and running nodes
+    Gc(gc::Arguments),
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     allocator::return_large_buffers();
     let Cli { command, common } = Cli::parse();
+    let json = common.json;
     let run = async |settings| match command {
         Command::Import(arguments) => import::run(&settings, arguments).await,
         Command::Export(arguments) => export::run(&settings, arguments).await,
         Command::Attach { name, writable } => attach(&settings, &name, writable).await,
         Command::Detach { path, commit: None } => detach(&settings, &path).await,
         Command::Detach { path, commit: Some(name) } => commit(&settings, &path, &name).await,
-        Command::List { prefix } => list(&settings, &prefix.unwrap_or_default()).await,
+        Command::List(arguments) => catalogue::list(&open(&settings).await?, arguments, json).await,
+        Command::Inspect { name } => catalogue::inspect(&open(&settings).await?, &name).await,
+        Command::Delete { names } => catalogue::delete(&open(&settings).await?, &names).await,
+        Command::Du(arguments) => audit::du(&open_existing(&settings).await?, arguments, json).await,
+        Command::Fsck { deep } => audit::fsck(&open_existing(&settings).await?, deep).await,
+        Command::Gc(arguments) => gc::run(open_existing(&settings).await?.store(), arguments).await,
     };
     aenv_storage_tools::run("aenv-image", common, run).await
 }
@@ -95,16 +119,16 @@ async fn commit(settings: &Settings, path: &Path, name: &Name) -> Result<Report>
     })
 }
 
-async fn list(settings: &Settings, prefix: &str) -> Result<Report> {
-    let mut names: Vec<_> = open(settings).await?.catalogue().names(prefix).try_collect().await?;
-    names.sort_by(|a, b| a.name.cmp(&b.name));
-    let rows = names.iter().map(|named| {
-        vec![named.name.to_string(), named.snapshot.to_string(), format!("{:.0}", named.set_at)]
-    });
-    Ok(Report {
-        json: json!(names),
-        text: Text::Table { heading: &["NAME", "SNAPSHOT", "SET AT"], rows: rows.collect() },
-    })
+/// A mistyped folder must not pass for a sound and empty store.
+async fn open_existing(settings: &Settings) -> Result<Registry> {
+    if let StoreUrl::Folder(path) = settings.store.parse()? {
+        ensure!(
+            path.try_exists().unwrap_or(true),
+            "there is no store at {}; check AENV_STORE",
+            path.display()
+        );
+    }
+    open(settings).await
 }
 
 /// With no cache: that belongs to blockd.
