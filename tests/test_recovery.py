@@ -171,7 +171,8 @@ def test_a_create_that_fails_half_way_names_the_store_and_leaves_nothing(path, s
 
 def test_a_stall_on_shared_memory_ends_only_the_sandbox_that_waits(node, outage):
     parent = Sandbox.create(**PATIENT)
-    parent.commands.run("head -c 8M /dev/urandom >/dev/shm/cold", **PATIENT)
+    # Too much for a resume to prefetch.
+    parent.commands.run("head -c 20M /dev/urandom >/dev/shm/cold", **PATIENT)
     parent.pause()
     node.await_durable()
     node.empty_cache()
@@ -190,7 +191,7 @@ def test_a_stall_on_shared_memory_ends_only_the_sandbox_that_waits(node, outage)
     eventually(lambda: node.vmms() == [idlers_vmm], "the reader's VMM has ended")
     outage()
     os.kill(idlers_vmm, signal.SIGCONT)
-    assert idler.commands.run("cat /dev/shm/cold | wc -c", **PATIENT).stdout == f"{8 << 20}\n"
+    assert idler.commands.run("cat /dev/shm/cold | wc -c", **PATIENT).stdout == f"{20 << 20}\n"
 
 
 def test_sandboxes_end_with_a_reason_when_blockd_and_its_keeper_both_die(node):

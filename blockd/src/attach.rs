@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use aenv_blockd_client::{Attach, Attached, AttachedMemory, MachineState, MemorySource};
+use aenv_registry_cache::prefetch::{Role as StackRole, Start};
 use aenv_registry_cache::{BLOCK_SIZE, LayerId, Snapshot, SnapshotId};
 use aenv_snapshotter::{Layers, Volume};
 use futures::future::{OptionFuture, try_join_all};
@@ -14,11 +15,26 @@ use crate::device::{Device, Role};
 use crate::error::{Error, Result};
 use crate::folder;
 
+/// A disk or a memory, ready to be served.
+struct Opened {
+    layers: Layers,
+    /// There is one if it is being prefetched.
+    start: Option<Arc<Start>>,
+}
+
+impl Opened {
+    fn record_reads_of(&self, device: &Device) {
+        if let Some(trace) = self.start.as_ref().and_then(Start::record) {
+            device.volume.set_trace(trace);
+        }
+    }
+}
+
 /// A snapshot's memory, ready to be served.
 struct OpenMemory {
     source: Option<SnapshotId>,
     is_blank: bool,
-    layers: Layers,
+    opened: Opened,
     machine: Option<MachineState>,
 }
 
@@ -32,8 +48,10 @@ impl Daemon {
         let _turn = self.lock_owner(&owner).await;
         self.remove_attachment(&owner).await?;
 
+        // Only a guest's start is prefetched and recorded: what a person reads of a disk says nothing of one.
+        let (snapshot, is_start) = (disks, disks.is_some() && memory.is_some());
         let (disks, memory) = futures::join!(
-            OptionFuture::from(disks.map(|snapshot| self.open_disks(snapshot))),
+            OptionFuture::from(disks.map(|snapshot| self.open_disks(snapshot, is_start))),
             OptionFuture::from(memory.map(|source| self.open_memory(source))),
         );
         let (disks, memory) = (disks.transpose()?.unwrap_or_default(), memory.transpose()?);
@@ -50,6 +68,13 @@ impl Daemon {
             return Err(error);
         }
 
+        if let Some(snapshot) = snapshot.filter(|id| self.captured(*id).is_none()) {
+            let own_memory =
+                memory.iter().filter(|memory| memory.source == Some(snapshot)).map(|memory| &memory.opened);
+            let stacks = disks.iter().chain(own_memory).map(|opened| opened.layers.base().clone()).collect();
+            let (registry, name) = (self.registry.clone(), self.labels.lock().get(&snapshot).cloned());
+            tokio::spawn(async move { registry.note_user(snapshot, name, stacks).await });
+        }
         let attached = Attached {
             disks: attachment.disk_paths(&self.fuse),
             memory: attachment.memory.as_ref().zip(memory).map(|(served, opened)| AttachedMemory {
@@ -103,7 +128,7 @@ impl Daemon {
     async fn add_devices(
         &self,
         attachment: &mut Attachment,
-        disks: &[Layers],
+        disks: &[Opened],
         writable: bool,
         memory: Option<&OpenMemory>,
     ) -> Result<()> {
@@ -111,9 +136,10 @@ impl Daemon {
         let device = |role, layers: &Layers, top| {
             Arc::new(Device::new(Device::new_number(), role, Volume::new(layers, top), policy.clone()))
         };
-        for layers in disks {
+        for opened @ Opened { layers, .. } in disks {
             let device =
                 device(Role::Disk, layers, writable.then(|| self.scratch.create(layers.size())).transpose()?);
+            opened.record_reads_of(&device);
             let ublk =
                 OptionFuture::from(self.front_end.ublk.then(|| self.ublk.add(&device))).await.transpose()?;
             if ublk.is_none() {
@@ -121,10 +147,15 @@ impl Daemon {
             }
             attachment.disks.push(Disk { device, ublk });
         }
-        if let Some(OpenMemory { source, is_blank, layers, .. }) = memory {
+        if let Some(OpenMemory { source, is_blank, opened: opened @ Opened { layers, .. }, .. }) = memory {
             let sink = device(Role::Sink, layers, Some(self.scratch.create(layers.size())?));
             self.fuse.publish(&sink);
-            let file = self.memory_file(*source, || device(Role::Memory, layers, None));
+            let file = self.memory_file(*source, || {
+                // Only a new file's reads are a whole start's: the host's cache has what others have read.
+                let device = device(Role::Memory, layers, None);
+                opened.record_reads_of(&device);
+                device
+            });
             if let (Some(source), true) = (source, is_blank) {
                 self.blank_files.lock().put(*source, file.clone());
             }
@@ -133,12 +164,17 @@ impl Daemon {
         attachment.write_record(self, &mut attachment.recorded.lock(), &[])
     }
 
-    async fn open_disks(&self, id: SnapshotId) -> Result<Vec<Layers>> {
+    async fn open_disks(&self, id: SnapshotId, is_start: bool) -> Result<Vec<Opened>> {
         let disks = match self.captured(id) {
-            Some(captured) => captured.disks.clone(),
+            Some(captured) => captured.disks.iter().map(|layers| self.opened(layers.clone(), None)).collect(),
             None => {
-                let disks = self.stored_snapshot(id).await?.disks;
-                try_join_all(disks.iter().map(|disk| self.stored_layers(disk.size, &disk.layers))).await?
+                let Snapshot { disks, memory, .. } = self.stored_snapshot(id).await?;
+                let role = is_start.then_some(if memory.is_some() {
+                    StackRole::ResumedDisk
+                } else {
+                    StackRole::Image
+                });
+                try_join_all(disks.iter().map(|disk| self.open_stored(disk.size, &disk.layers, role))).await?
             }
         };
         if disks.is_empty() { Err(Error::Lacks(id, "disk")) } else { Ok(disks) }
@@ -148,23 +184,27 @@ impl Daemon {
         let id = match source {
             MemorySource::Snapshot(id) => id,
             MemorySource::Zeros { size } => {
-                let layers = self.stored_layers(size, &[]).await?;
-                return Ok(OpenMemory { source: None, is_blank: false, layers, machine: None });
+                let opened = self.open_stored(size, &[], None).await?;
+                return Ok(OpenMemory { source: None, is_blank: false, opened, machine: None });
             }
         };
-        let (is_blank, layers, machine) = if let Some(captured) = self.captured(id) {
+        let (is_blank, opened, machine) = if let Some(captured) = self.captured(id) {
             let (layers, machine) = captured.memory.clone().ok_or(Error::Lacks(id, "memory"))?;
-            (captured.disks.is_empty(), layers, machine)
+            let (is_blank, layers) = (captured.disks.is_empty(), layers.rebased());
+            // A blank is first started just as it becomes durable, and its file then stays.
+            let role = (is_blank && layers.deltas().is_empty()).then_some(StackRole::Blank);
+            (is_blank, self.opened(layers, role), machine)
         } else {
             let Snapshot { disks, memory, .. } = self.stored_snapshot(id).await?;
-            let memory = memory.ok_or(Error::Lacks(id, "memory"))?;
-            let (layers, state) = futures::join!(
-                self.stored_layers(memory.size, &memory.layers),
-                self.registry.read_blob(memory.state)
+            let (is_blank, memory) = (disks.is_empty(), memory.ok_or(Error::Lacks(id, "memory"))?);
+            let role = if is_blank { StackRole::Blank } else { StackRole::ResumedMemory };
+            let (opened, state) = futures::join!(
+                self.open_stored(memory.size, &memory.layers, Some(role)),
+                self.registry.read_state(memory.state, role)
             );
-            (disks.is_empty(), layers?, MachineState { state: state?, description: memory.machine })
+            (is_blank, opened?, MachineState { state: state?, description: memory.machine })
         };
-        Ok(OpenMemory { source: Some(id), is_blank, layers, machine: Some(machine) })
+        Ok(OpenMemory { source: Some(id), is_blank, opened, machine: Some(machine) })
     }
 
     async fn stored_snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
@@ -176,12 +216,19 @@ impl Daemon {
         Ok(snapshot)
     }
 
-    async fn stored_layers(&self, size: u64, layers: &[LayerId]) -> Result<Layers> {
+    /// `role` is what the layers are to a guest's start, if they are for one.
+    async fn open_stored(&self, size: u64, layers: &[LayerId], role: Option<StackRole>) -> Result<Opened> {
         if size == 0 || !size.is_multiple_of(BLOCK_SIZE) {
             return Err(Error::BadRequest(format!(
                 "a device of {size} bytes is not a whole number of blocks"
             )));
         }
-        Ok(Layers::new(size, self.registry.open_stack(layers).await?))
+        let _open =
+            OptionFuture::from(role.map(|_| self.registry.open_layers_to_start(layers))).await.transpose()?;
+        Ok(self.opened(Layers::new(size, self.registry.open_stack(layers).await?), role))
+    }
+
+    fn opened(&self, layers: Layers, role: Option<StackRole>) -> Opened {
+        Opened { start: role.map(|role| self.registry.begin_start(layers.base().clone(), role)), layers }
     }
 }

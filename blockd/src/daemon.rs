@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use aenv_blockd_client::protocol::AttachmentStatus;
 use aenv_blockd_client::{Fault, OnFault, Status, Subject};
-use aenv_registry_cache::{Cache, Registry, Snapshot, SnapshotId, describe};
+use aenv_registry_cache::{Registry, Snapshot, SnapshotId, describe};
 use aenv_settings::{FrontEndChoice, Settings};
 use aenv_snapshotter::Scratch;
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, Semaphore, watch};
+use tokio::sync::{Notify, OwnedMutexGuard, Semaphore, watch};
 
 use crate::attachment::{Attachment, MemoryFile};
 use crate::capture::Captured;
@@ -64,6 +64,10 @@ pub struct Daemon {
     pub snapshots: Mutex<LruCache<SnapshotId, Snapshot>>,
     pub uploads: Semaphore,
     pub faults: watch::Sender<()>,
+    /// Told when a write finds the disk full.
+    pub disk_full: Arc<Notify>,
+    /// What to call snapshots among the cache's users.
+    pub labels: Mutex<LruCache<SnapshotId, String>>,
     pub owner_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -89,7 +93,12 @@ impl Daemon {
     }
 
     pub fn fault_policy(&self, on_fault: OnFault) -> FaultPolicy {
-        FaultPolicy { on_fault, stall_limit: self.settings.stall_limit, faults: self.faults.clone() }
+        FaultPolicy {
+            on_fault,
+            stall_limit: self.settings.stall_limit,
+            faults: self.faults.clone(),
+            disk_full: self.disk_full.clone(),
+        }
     }
 
     /// Keeps freeing the deltas that no record names any more. It polls, because the last to hold one may be
@@ -134,7 +143,8 @@ impl Daemon {
             front_end_reason: self.front_end.reason.clone(),
             store_url: self.settings.store.clone(),
             store: self.registry.store().stats(),
-            cache: self.registry.cache().map(Cache::stats).unwrap_or_default(),
+            startup_bytes_stored: self.registry.startup_bytes_stored(),
+            cache: self.cache_stats(),
             not_durable_bytes: self.scratch.unstored_bytes(),
             pending_snapshots,
             attachments: self.all_attachments().into_iter().map(describe).collect(),

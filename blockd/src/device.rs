@@ -16,10 +16,11 @@ use aenv_snapshotter::{Error, Volume};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::error::is_disk_full;
 use crate::thread::{Fate, Thread};
 
 const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
@@ -40,6 +41,7 @@ pub struct FaultPolicy {
     pub stall_limit: Duration,
     /// Told whenever a device gets a fault.
     pub faults: watch::Sender<()>,
+    pub disk_full: Arc<Notify>,
 }
 
 pub struct Device {
@@ -173,6 +175,9 @@ impl<'a> Patience<'a> {
             && self.delay == RETRY_DELAYS.start
         {
             tracing::warn!(device = number, %cause, "a request is stalled");
+        }
+        if is_disk_full(error) {
+            policy.disk_full.notify_one();
         }
         let too_long = self.since.elapsed() >= policy.stall_limit;
         match (role, policy.on_fault) {

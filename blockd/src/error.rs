@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use aenv_blockd_client::{Refusal, RefusalKind};
+use aenv_registry_cache::cache::ControlError;
 use aenv_registry_cache::{SnapshotId, describe};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,6 +15,8 @@ pub enum Error {
     Store(#[from] aenv_registry_cache::Error),
     #[error(transparent)]
     Volume(#[from] aenv_snapshotter::Error),
+    #[error(transparent)]
+    Cache(ControlError),
     #[error("cannot use {path}")]
     File { path: PathBuf, source: io::Error },
     #[error("cannot {action}")]
@@ -22,6 +25,8 @@ pub enum Error {
     Locked(PathBuf),
     #[error("ublk was asked for, but {0}")]
     NoUblk(String),
+    #[error("this kernel allows no more ublk devices; end some sandboxes, or set AENV_FRONT_END=fuse")]
+    DeviceLimit,
     #[error("{0:?} has no devices")]
     UnknownOwner(String),
     #[error("the snapshot {0} has no {1}")]
@@ -42,19 +47,40 @@ impl Error {
     }
 }
 
+impl From<ControlError> for Error {
+    fn from(error: ControlError) -> Self {
+        match error {
+            ControlError::Store(error) => Self::Store(error),
+            error => Self::Cache(error),
+        }
+    }
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        use aenv_registry_cache::Error::{Unavailable, UnknownSnapshot};
+        use aenv_registry_cache::Error::{Name, Unavailable, UnknownName, UnknownSnapshot};
         let kind = match &error {
-            Error::UnknownOwner(_) | Error::Store(UnknownSnapshot(_)) => RefusalKind::NotFound,
+            Error::UnknownOwner(_)
+            | Error::Store(UnknownSnapshot(_) | UnknownName(_))
+            | Error::Cache(ControlError::NotPinned(_)) => RefusalKind::NotFound,
+            Error::Store(Name(_)) | Error::Cache(ControlError::Bound(_)) => RefusalKind::Invalid,
+            Error::Cache(ControlError::PastBound { .. } | ControlError::Pinned(_)) => RefusalKind::Pinned,
             Error::Store(Unavailable { .. })
             | Error::Volume(aenv_snapshotter::Error::Store(Unavailable { .. })) => {
                 RefusalKind::StoreUnavailable
             }
+            _ if is_disk_full(&error) => RefusalKind::DiskFull,
             _ => RefusalKind::Failed,
         };
         Self { kind, message: describe(&error) }
     }
+}
+
+pub fn is_disk_full(error: &(dyn std::error::Error + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    let is_full =
+        |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    causes.any(|cause| cause.downcast_ref().is_some_and(is_full))
 }
 
 /// Runs work that blocks on a thread meant for it.

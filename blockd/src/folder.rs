@@ -48,6 +48,10 @@ impl Folder {
         self.path.join("cache")
     }
 
+    pub fn kept_records(&self) -> PathBuf {
+        self.path.join("records")
+    }
+
     pub fn deltas(&self) -> PathBuf {
         self.path.join("deltas")
     }

@@ -10,6 +10,7 @@
 
 mod attach;
 mod attachment;
+mod cache;
 mod capture;
 mod daemon;
 mod device;

@@ -31,12 +31,13 @@ use crate::ublk::{self, Ublk};
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const BLANK_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 const SNAPSHOT_RECORDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const LABELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Each upload compresses on up to three threads; more would take the CPU from guests.
 const CONCURRENT_UPLOADS: usize = 2;
 const CONCURRENT_RECOVERIES: usize = 32;
 
 pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
-    let cache = Cache::open(&folder.cache(), settings.cache_size)?;
+    let cache = Cache::open(&folder.cache(), settings.cache_size)?.keeping_records_in(&folder.kept_records());
     let daemon = Arc::new(Daemon {
         boot_id: std::fs::read_to_string(BOOT_ID).map_err(Error::file(BOOT_ID))?.trim().into(),
         registry: Registry::new(Store::open(&settings.store).await?, Some(cache)),
@@ -53,6 +54,8 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         snapshots: Mutex::new(LruCache::new(SNAPSHOT_RECORDS)),
         uploads: Semaphore::new(CONCURRENT_UPLOADS),
         faults: Default::default(),
+        disk_full: Arc::default(),
+        labels: Mutex::new(LruCache::new(LABELS)),
         owner_locks: Mutex::default(),
     });
 
@@ -72,6 +75,8 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     // Last, since a request for a file that is not back yet would get an error.
     daemon.fuse.serve()?;
     tokio::spawn(daemon.clone().collect_deltas());
+    tokio::spawn(daemon.clone().keep_records());
+    tokio::spawn(daemon.clone().give_way_when_full());
     Ok(daemon)
 }
 

@@ -4,16 +4,24 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_blockd_client::Refusal;
-use aenv_blockd_client::protocol::{self, Envelope, Reply, Request};
+use aenv_blockd_client::cache::{Action, Job, Outcome};
+use aenv_blockd_client::protocol::{self, Envelope, Interim, Reply, Request};
+use aenv_blockd_client::{Refusal, RefusalKind};
 use aenv_settings::SocketPath;
+use futures::FutureExt;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
 
+use crate::cache::Tally;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+const GIVE_WAY_ATTEMPTS: usize = 3;
 
 pub async fn run(daemon: Arc<Daemon>) -> io::Result<()> {
     let path = SocketPath::new(daemon.folder.path(), protocol::SOCKET)?;
@@ -36,22 +44,56 @@ async fn answer(daemon: Arc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
     reader.read_until(b'\n', &mut line).await?;
     let request = parse(&daemon, &line);
     let exit = matches!(request, Ok(Request::Exit));
-    let reply = match request {
-        Err(error) => Err(error.into()),
-        // Only waiting stops when its client goes. Work that changes something always runs to its end.
-        Ok(request @ (Request::AwaitFaults { .. } | Request::AwaitDurable { .. })) => tokio::select! {
-            reply = perform(&daemon, request) => reply,
-            _ = reader.read_u8() => return Ok(()),
-        },
-        Ok(request) => perform(&daemon, request).await,
+    // Only waiting and warming stop when their client goes. Other work always runs to its end.
+    let needs_client = matches!(
+        request,
+        Ok(Request::AwaitFaults { .. }
+            | Request::AwaitDurable { .. }
+            | Request::Job(Job { action: Action::Warm(_), .. }))
+    );
+    let work = async { perform_with_room(&daemon, request?, &mut writer).await };
+    let reply = tokio::select! {
+        reply = work => reply,
+        _ = reader.read_u8(), if needs_client => return Ok(()),
     };
-    let mut bytes = serde_json::to_vec(&reply)?;
-    bytes.push(b'\n');
-    let sent = writer.write_all(&bytes).await;
+    let sent = send(&mut writer, &reply).await;
     if exit {
         std::process::exit(0);
     }
     sent
+}
+
+async fn send(writer: &mut WriteHalf<'_>, message: &impl Serialize) -> io::Result<()> {
+    let mut bytes = serde_json::to_vec(message)?;
+    bytes.push(b'\n');
+    writer.write_all(&bytes).await
+}
+
+async fn run_job(daemon: &Daemon, job: Job, writer: &mut WriteHalf<'_>) -> Outcome {
+    let (tally, (running, mut ended)) = (Tally::new(&job), oneshot::channel::<()>());
+    let work = daemon.run_job(job, &tally).inspect(|_| drop(running));
+    // It is not cancelled, which could leave half a line before the reply.
+    let report = async {
+        while tokio::time::timeout(PROGRESS_INTERVAL, &mut ended).await.is_err() {
+            let _ = send(writer, &Interim::Progress(tally.progress())).await;
+        }
+    };
+    tokio::join!(work, report).0
+}
+
+/// A full disk is no reason to refuse while the cache has something to give up.
+async fn perform_with_room(
+    daemon: &Arc<Daemon>,
+    request: Request,
+    writer: &mut WriteHalf<'_>,
+) -> Reply<Value> {
+    for _ in 0..GIVE_WAY_ATTEMPTS {
+        match perform(daemon, request.clone(), writer).await {
+            Err(Refusal { kind: RefusalKind::DiskFull, .. }) if daemon.give_way().await => {}
+            reply => return reply,
+        }
+    }
+    perform(daemon, request, writer).await
 }
 
 fn parse(daemon: &Daemon, line: &[u8]) -> Result<Request> {
@@ -64,7 +106,7 @@ fn parse(daemon: &Daemon, line: &[u8]) -> Result<Request> {
         )));
     }
     let request = serde_json::from_value(request).map_err(malformed)?;
-    if store != daemon.settings.store && matches!(request, Request::Attach(_)) {
+    if store != daemon.settings.store && matches!(request, Request::Attach(_) | Request::Job(_)) {
         let (home, own) = (daemon.settings.home.root().display(), &daemon.settings.store);
         return Err(Error::BadRequest(format!(
             "the aenv-blockd of {home} serves the store {own}, not {store}; `aenv-server reset` ends it"
@@ -73,7 +115,7 @@ fn parse(daemon: &Daemon, line: &[u8]) -> Result<Request> {
     Ok(request)
 }
 
-async fn perform(daemon: &Arc<Daemon>, request: Request) -> Reply<Value> {
+async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<'_>) -> Reply<Value> {
     match request {
         Request::Attach(attach) => reply(daemon.attach(attach).await?),
         Request::Detach { owner } => reply(daemon.detach(&owner).await?),
@@ -82,6 +124,14 @@ async fn perform(daemon: &Arc<Daemon>, request: Request) -> Reply<Value> {
         Request::Release { snapshot } => reply(daemon.release(snapshot)?),
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
         Request::Status => reply(daemon.status()),
+        Request::CacheStatus => reply(daemon.cache_status().await?),
+        Request::Job(job) => reply(run_job(daemon, job, writer).await),
+        Request::EvictAll => reply(daemon.evict_all().await?),
+        Request::Resize { bytes } => reply(daemon.resize_cache(bytes).await?),
+        Request::Label { snapshot, name } => {
+            daemon.labels.lock().put(snapshot, name);
+            reply(())
+        }
         Request::Exit => reply(()),
     }
 }

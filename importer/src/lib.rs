@@ -36,7 +36,7 @@ pub use export::{Destination, Exported, TreeError, TreeReport, export_oci, expor
 pub use ext4::read::Error as ReadError;
 pub use ext4::{Error as FilesystemError, MAX_DISK_SIZE, MIN_DISK_SIZE};
 pub use import::{DEFAULT_DISK_SIZE, ImportOptions, Imported, ImportedLayer, Importer, import};
-pub use list::{Entry, Finished, Line, Outcome, parse_list};
+pub use list::{Entry, Finished, Line, Outcome, list_words, parse_list};
 pub use progress::{OnProgress, Progress};
 pub use source::Source;
 

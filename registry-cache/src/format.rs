@@ -96,6 +96,12 @@ impl Format {
     }
 }
 
+/// Checks that a record of any format is whole.
+pub(crate) fn check_envelope(bytes: &[u8]) -> Result<(), FormatError> {
+    let magic = Cursor(bytes).array()?;
+    Format { name: "whole", magic, version: u32::MAX }.open(bytes).map(drop)
+}
+
 /// Reads little-endian fields from the front of a body.
 pub(crate) struct Cursor<'a>(pub &'a [u8]);
 

@@ -24,6 +24,10 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
+    fn wanted(&self) -> Wanted {
+        Wanted::new(self.layer.clone(), self.extent.value.chunk)
+    }
+
     /// Its share of a buffer that starts at disk offset `offset`.
     fn within<'b>(&self, offset: u64, buffer: &'b mut [u8]) -> &'b mut [u8] {
         &mut buffer[(self.extent.start - offset) as usize..][..self.extent.length as usize]
@@ -82,30 +86,47 @@ impl Stack {
         self.parts(range).all(|part| self.locate(&part).map(|read| each(part.extent.start, read)).is_some())
     }
 
-    /// Reads any range if the cache has all of it, without touching the store.
+    /// Reads any range if the cache has all of it, without touching the store. It does not count as a use.
     #[must_use]
     pub fn read_cached(&self, offset: u64, buffer: &mut [u8]) -> bool {
-        self.copy_cached(offset, buffer).is_empty()
+        self.copy_cached(offset, buffer, CacheRead::peek).is_empty()
     }
 
     /// Reads any range, fetching what the cache lacks. On an error the buffer's contents mean nothing.
     pub async fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let missed = self.copy_cached(offset, buffer);
-        let wanted = missed.iter().map(|part| Wanted::new(part.layer.clone(), part.extent.value.chunk));
-        for (part, chunk) in missed.iter().zip(self.fetcher.fetch(wanted.collect()).await?) {
+        let missed = self.copy_cached(offset, buffer, CacheRead::run);
+        self.fetcher.cache().inspect(|cache| cache.count_misses(missed.len()));
+        for (part, chunk) in
+            missed.iter().zip(self.fetcher.fetch(missed.iter().map(Part::wanted).collect()).await?)
+        {
             let target = part.within(offset, buffer);
             target.copy_from_slice(&chunk[part.extent.value.offset as usize..][..target.len()]);
+            self.locate(part).inspect(CacheRead::mark_read);
         }
         Ok(())
     }
 
+    pub(crate) fn fetcher(&self) -> &Arc<Fetcher> {
+        &self.fetcher
+    }
+
+    /// The chunks that supply a range, in its order. One may come several times.
+    pub(crate) fn chunks(&self, range: Range<u64>) -> impl Iterator<Item = Wanted> {
+        self.parts(range).map(|part| part.wanted())
+    }
+
     /// Fills the buffer as far as the cache can, and returns the parts that it could not.
-    fn copy_cached(&self, offset: u64, buffer: &mut [u8]) -> Vec<Part<'_>> {
+    fn copy_cached(
+        &self,
+        offset: u64,
+        buffer: &mut [u8],
+        copy: fn(&CacheRead, &mut Vec<u8>, &mut [u8]) -> bool,
+    ) -> Vec<Part<'_>> {
         buffer.fill(0);
         let mut scratch = Vec::new();
         self.parts(offset..offset + buffer.len() as u64)
             .filter(|part| {
-                !self.locate(part).is_some_and(|read| read.run(&mut scratch, part.within(offset, buffer)))
+                !self.locate(part).is_some_and(|read| copy(&read, &mut scratch, part.within(offset, buffer)))
             })
             .collect()
     }

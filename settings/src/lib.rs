@@ -229,7 +229,14 @@ fn absolute(path: Option<PathBuf>, default: &str) -> Result<PathBuf, SettingsErr
     std::path::absolute(&path).map_err(|source| SettingsError::Path { path, source })
 }
 
-fn parse_cache_size(text: String) -> Result<u64, SettingsError> {
+/// Bytes a second, written as a size with or without `/s`.
+pub fn parse_rate(text: &str) -> Result<std::num::NonZeroU64, String> {
+    let size = text.strip_suffix("/s").unwrap_or(text).parse::<ByteSize>().ok();
+    let rate = size.and_then(|ByteSize(bytes)| bytes.try_into().ok().filter(|_| bytes >= 1000));
+    rate.ok_or_else(|| format!("{text:?} is not a rate of at least 1KB a second, such as 50MiB"))
+}
+
+pub fn parse_cache_size(text: String) -> Result<u64, SettingsError> {
     match text.parse::<ByteSize>() {
         Ok(ByteSize(size)) if size >= MIN_CACHE_SIZE => Ok(size),
         Ok(_) => Err(SettingsError::CacheTooSmall(text)),

@@ -75,6 +75,11 @@ impl Layers {
         self.size
     }
 
+    /// The stored layers under the deltas.
+    pub fn base(&self) -> &Arc<Stack> {
+        &self.base
+    }
+
     pub fn deltas(&self) -> &[Arc<Delta>] {
         &self.deltas
     }

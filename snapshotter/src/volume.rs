@@ -5,11 +5,12 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, Range};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_overlaybd::{BLOCK_SIZE, WritableLayer};
+use aenv_registry_cache::prefetch::{ReadAhead, Trace};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{BLOCK, Delta, Error, Layers, ReadStep, Result};
@@ -25,6 +26,8 @@ pub struct Volume {
     /// Held across a read-modify-write, so that writes to different parts of one block all land.
     partial_write: tokio::sync::Mutex<()>,
     recent: Mutex<VecDeque<Range<u64>>>,
+    read_ahead: ReadAhead,
+    trace: OnceLock<Trace>,
 }
 
 /// The writable layer, which a seal will not consider complete while this is held.
@@ -55,6 +58,8 @@ impl Volume {
             layers: RwLock::new(Arc::new(layers)),
             partial_write: tokio::sync::Mutex::default(),
             recent: Mutex::default(),
+            read_ahead: ReadAhead::default(),
+            trace: OnceLock::new(),
         }
     }
 
@@ -71,11 +76,22 @@ impl Volume {
         self.layers.read().clone()
     }
 
+    /// Has its reads recorded from now on. Only the first call counts.
+    pub fn set_trace(&self, trace: Trace) {
+        self.trace.get_or_init(|| trace);
+    }
+
     /// Lists the reads that supply a range; what they leave out is zeros. False means: use [`Self::read`].
+    ///
+    /// A front end's every read starts here, once, so this is where prefetching learns of it.
     #[must_use]
     pub fn plan_read(&self, offset: u64, length: usize, steps: &mut Vec<ReadStep>) -> bool {
-        self.whole_blocks(offset, length as u64)
-            .is_some_and(|range| self.layers().plan(self.note(range), steps))
+        let (Ok(blocks), layers) = (self.covering_blocks(offset, length as u64), self.layers()) else {
+            return false;
+        };
+        self.read_ahead.note(&layers.base, blocks.clone());
+        self.trace.get().inspect(|trace| trace.note(blocks));
+        self.whole_blocks(offset, length as u64).is_some_and(|range| layers.plan(self.note(range), steps))
     }
 
     /// False means: use [`Self::read`].

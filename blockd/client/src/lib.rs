@@ -3,6 +3,7 @@
 //! The client starts the daemon when none answers, and asks again when it dies mid-request, so callers see
 //! a restart of blockd as a slow reply.
 
+pub mod cache;
 mod image;
 pub mod protocol;
 
@@ -21,11 +22,12 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use cache::Progress;
 pub use protocol::{
     Attach, Attached, AttachedMemory, Capture, Fault, MachineState, MemoryCapture, MemorySource, OnFault,
     Refusal, RefusalKind, Status, Subject,
 };
-use protocol::{Envelope, Reply, Request};
+use protocol::{Envelope, Interim, Reply, Request};
 
 /// Long enough for a daemon to take over thousands of devices.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -111,12 +113,20 @@ impl Client {
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        self.call_with_progress(request, drop).await
+    }
+
+    async fn call_with_progress<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        mut report: impl FnMut(Progress),
+    ) -> Result<T, Error> {
         let envelope = Envelope { version: protocol::VERSION, store: self.settings.store.clone(), request };
         let mut line = serde_json::to_vec(&envelope).map_err(|error| Error::Connection(error.into()))?;
         line.push(b'\n');
         let mut attempt = 1;
         loop {
-            match exchange::<T>(self.connect().await?, &line).await {
+            match exchange::<T>(self.connect().await?, &line, &mut report).await {
                 Ok(reply) => return Ok(reply?),
                 Err(error) if attempt == ATTEMPTS => return Err(Error::Connection(error)),
                 Err(_) => attempt += 1,
@@ -187,9 +197,19 @@ impl Client {
     }
 }
 
-async fn exchange<T: DeserializeOwned>(mut stream: UnixStream, request: &[u8]) -> io::Result<Reply<T>> {
+async fn exchange<T: DeserializeOwned>(
+    mut stream: UnixStream,
+    request: &[u8],
+    mut report: impl FnMut(Progress),
+) -> io::Result<Reply<T>> {
     stream.write_all(request).await?;
-    let mut reply = Vec::new();
-    BufReader::new(stream.take(protocol::MAX_MESSAGE)).read_until(b'\n', &mut reply).await?;
-    Ok(serde_json::from_slice(&reply)?)
+    let mut reader = BufReader::new(stream);
+    loop {
+        let mut line = Vec::new();
+        (&mut reader).take(protocol::MAX_MESSAGE).read_until(b'\n', &mut line).await?;
+        match serde_json::from_slice(&line) {
+            Ok(Interim::Progress(progress)) => report(progress),
+            Err(_) => return Ok(serde_json::from_slice(&line)?),
+        }
+    }
 }

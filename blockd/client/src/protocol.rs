@@ -1,4 +1,5 @@
-//! What is said on blockd's socket: one line of JSON each way, then the connection closes.
+//! What is said on blockd's socket: one line of JSON each way, then the connection closes. A job's
+//! reply may have lines of progress before it.
 //!
 //! Every request is safe to repeat, so a client whose blockd died simply asks again.
 
@@ -6,6 +7,8 @@ use std::path::PathBuf;
 
 use aenv_registry_cache::{CacheStats, RunConfig, SnapshotId, StoreStats};
 use serde::{Deserialize, Serialize};
+
+use crate::cache::{Job, Progress};
 
 pub const VERSION: u32 = 1;
 /// The socket's name in blockd's folder.
@@ -21,7 +24,7 @@ pub struct Envelope<T> {
     pub request: T,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Attach(Attach),
@@ -31,10 +34,21 @@ pub enum Request {
     Release { snapshot: SnapshotId },
     AwaitFaults { known: Vec<Fault> },
     Status,
+    CacheStatus,
+    Job(Job),
+    EvictAll,
+    Resize { bytes: u64 },
+    Label { snapshot: SnapshotId, name: String },
     Exit,
 }
 
 pub type Reply<T> = Result<T, Refusal>;
+
+/// A line that is not the reply yet.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Interim {
+    Progress(Progress),
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
@@ -50,6 +64,12 @@ pub enum RefusalKind {
     NotFound,
     /// The store cannot be reached; trying again later may help.
     StoreUnavailable,
+    /// The request can never succeed as it is.
+    Invalid,
+    /// Pins are in the way.
+    Pinned,
+    /// The disk that holds `AENV_HOME` is full.
+    DiskFull,
     #[serde(other)]
     Failed,
 }
@@ -150,6 +170,9 @@ pub struct Status {
     pub store_url: String,
     /// Since blockd started.
     pub store: StoreStats,
+    /// Startup records and their copies, which `store` leaves out.
+    #[serde(default)]
+    pub startup_bytes_stored: u64,
     pub cache: CacheStats,
     /// Writes and captures that exist only on this node.
     pub not_durable_bytes: u64,

@@ -98,7 +98,16 @@ impl Ublk {
             ublksrv_flags: self.tag,
             ..Default::default()
         };
-        let id = with_control("add a ublk device", move |control| control.add(info)).await?;
+        let id = with_control("add a ublk device", move |control| control.add(info)).await;
+        let id = id.map_err(|error| match error {
+            // Which of these a kernel answers depends on which of its two limits is reached.
+            Error::System { source, .. }
+                if matches!(source.raw_os_error(), Some(libc::EACCES | libc::ENOSPC)) =>
+            {
+                Error::DeviceLimit
+            }
+            error => error,
+        })?;
         let (added, parameters) = (UblkDevice::new(id), parameters(device));
         let start = async {
             self.serve(&added, device).await?;

@@ -7,7 +7,7 @@
 mod parse;
 
 use aenv_registry_cache::{Name, SnapshotId};
-pub use parse::{Entry, Line, parse_list};
+pub use parse::{Entry, Line, list_words, parse_list};
 
 use crate::{ImportOptions, Imported, Importer, OnProgress, Result, convert};
 

@@ -65,6 +65,11 @@ pub fn parse_list(bytes: &[u8], parse_source: fn(&str) -> Result<Source>) -> Vec
     lines
 }
 
+/// The words of each line of any list; `None` for a line that leaves a quote open.
+pub fn list_words(bytes: &[u8]) -> Vec<Option<Vec<String>>> {
+    decode(bytes).replace("\r\n", "\n").split(['\n', '\r']).map(words).collect()
+}
+
 /// UTF-8, or UTF-16 as PowerShell writes it. Stray bytes matter only if they are outside a comment.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {

@@ -1,5 +1,6 @@
 //! The HTTP front: E2B's control plane and the proxy to envd, on one port.
 
+mod cache;
 mod error;
 mod list;
 mod proxy;
@@ -28,8 +29,8 @@ const API_KEY: &str = "x-api-key";
 /// Far above any real request. Environment variables and metadata make up nearly all of one.
 const MAX_BODY: usize = 1 << 20;
 /// The first parts of the control plane's paths, those that aenv does not serve included.
-const API_ROOTS: [&str; 9] =
-    ["sandboxes", "v2", "v3", "templates", "snapshots", "volumes", "secrets", "teams", "images"];
+const API_ROOTS: [&str; 10] =
+    ["sandboxes", "v2", "v3", "templates", "snapshots", "volumes", "secrets", "teams", "images", "cache"];
 
 pub struct Api {
     settings: Settings,
@@ -40,6 +41,7 @@ pub struct Api {
     /// The largest guest that this host could hold.
     max_memory_mib: u32,
     pulls: Semaphore,
+    warms: Arc<Semaphore>,
 }
 
 pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, port: u16) -> Router {
@@ -52,6 +54,7 @@ pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, p
         domain: format!("localhost:{port}"),
         max_memory_mib: host_memory_mib.unwrap_or(u32::MAX),
         pulls: Semaphore::new(pull::CONCURRENT_PULLS),
+        warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
     // Current SDKs use the `/v2` forms, and E2B's CLI and older SDKs the others.
     let both_generations = Router::new()
@@ -65,6 +68,7 @@ pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, p
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
         .route("/images/pull", post(pull::pull))
+        .merge(cache::routes())
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(api.clone(), require_key))

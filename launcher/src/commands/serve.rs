@@ -83,7 +83,7 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
     );
     if status.cache.bound_bytes != settings.cache_size {
         tracing::warn!(
-            "the running aenv-blockd keeps its cache size of {} bytes until it restarts",
+            "the cache keeps its bound of {} bytes; `aenv-cache resize` changes it",
             status.cache.bound_bytes
         );
     }

@@ -12,7 +12,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_blockd_client::OnFault;
+use aenv_blockd_client::{Client, OnFault};
 use aenv_registry_cache::{Snapshot, SnapshotId, describe};
 use aenv_vmm::{Guest, Shape};
 use futures::FutureExt;
@@ -175,6 +175,10 @@ impl Sandboxes {
         answer.await.expect("the task answers unless it panics")
     }
 
+    pub fn blockd(&self) -> &Client {
+        &self.node.blockd
+    }
+
     pub fn get(&self, id: &str) -> Result<Sandbox> {
         let found = self.live.read().by_id.get(id).cloned();
         found.ok_or_else(|| self.not_found(id))
@@ -212,6 +216,8 @@ impl Sandboxes {
                 )));
             }
         };
+        // Only the cache's status depends on it, and if blockd is away the start will say so.
+        let _ = self.node.blockd.label(id, &template).await;
         let spec = Spec { template, template_id: id, shape, disk_size, config, terms };
         Ok((spec, Origin { disks: id, memory }))
     }

@@ -124,6 +124,10 @@ impl Layer {
         self.stock.as_ref()
     }
 
+    pub(crate) fn chunk_count(&self) -> u32 {
+        self.cache_hints.len() as u32
+    }
+
     pub(crate) fn chunk(&self, number: u32) -> Chunk {
         self.stock().map_or_else(|| self.record.chunks[number as usize], |stock| stock.chunk(number))
     }

@@ -8,20 +8,27 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::origin::Connection;
 use super::{Stock, WINDOW_SIZE};
-use crate::fetch::{Chunks, Fetcher, MAX_REQUEST, Wanted};
+use crate::fetch::{Fetcher, Wanted};
 use crate::format::FormatError;
 use crate::store::keys;
 use crate::{Error, Result};
 
 /// Sorts windows into those that follow each other in one blob, each list to be one request.
-pub fn into_runs(mut wanted: Vec<Wanted>) -> Vec<Vec<Wanted>> {
+pub fn into_runs(mut wanted: Vec<Wanted>, max_size: usize) -> Vec<Vec<Wanted>> {
     // By the open layer and not its ID: of two that are open under one ID, only one may be verified.
     wanted.sort_unstable_by_key(|it| (Arc::as_ptr(&it.layer), it.number));
     let runs = wanted.chunk_by(|a, b| Arc::ptr_eq(&a.layer, &b.layer) && a.number + 1 == b.number);
-    runs.flat_map(|run| run.chunks(MAX_REQUEST / WINDOW_SIZE as usize)).map(<[_]>::to_vec).collect()
+    runs.flat_map(|run| run.chunks(max_size.div_ceil(WINDOW_SIZE as usize).max(1)))
+        .map(<[_]>::to_vec)
+        .collect()
 }
 
-pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted]) -> Result<Chunks> {
+pub fn stored_range(window: &Wanted) -> Range<u64> {
+    stock(std::slice::from_ref(window)).stored_range(window.number)
+}
+
+/// Returns the windows in the run's order.
+pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted]) -> Result<Vec<Bytes>> {
     let stock = stock(run);
     let range = stock.stored_range(run[0].number).start..stock.stored_range(run[run.len() - 1].number).end;
     // The keys were chosen before this test, so bytes from the origin never get a verified one.
@@ -31,12 +38,10 @@ pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted]) -> Result<Chunks> {
             outcome => return outcome,
         }
     }
-    let _permit = fetcher.permits.acquire().await;
-    let key = keys::blob(stock.id);
-    fetcher.store.get_checked(&key, Some(range), |bytes| expand(fetcher, run, bytes)).await
+    fetcher.store.get_checked(&keys::blob(stock.id), Some(range), |bytes| expand(run, bytes)).await
 }
 
-async fn read_unverified(fetcher: &Arc<Fetcher>, run: &[Wanted], range: Range<u64>) -> Result<Chunks> {
+async fn read_unverified(fetcher: &Arc<Fetcher>, run: &[Wanted], range: Range<u64>) -> Result<Vec<Bytes>> {
     let stock = stock(run);
     let known = stock.origin.lock().clone();
     let mut failure = None;
@@ -60,24 +65,20 @@ async fn read_origin(
     Connection { origin, repository }: &Connection,
     run: &[Wanted],
     range: Range<u64>,
-) -> Result<Chunks> {
+) -> Result<Vec<Bytes>> {
     let digest = &stock(run).digest;
     let permit = fetcher.origin_permits.acquire().await;
     let bytes = repository.blob_range(digest, range).await.map_err(|error| origin.failed(digest, &error))?;
     drop(permit);
-    expand(fetcher, run, bytes).await?.map_err(|error| origin.failed(digest, &error))
+    expand(run, bytes).await?.map_err(|error| origin.failed(digest, &error))
 }
 
-/// Checks and decompresses the windows of a run, and caches those that pass.
-async fn expand(
-    fetcher: &Arc<Fetcher>,
-    run: &[Wanted],
-    bytes: Bytes,
-) -> Result<Result<Chunks, FormatError>, Error> {
-    let (fetcher, run) = (fetcher.clone(), run.to_vec());
+/// Checks and decompresses the windows of a run.
+async fn expand(run: &[Wanted], bytes: Bytes) -> Result<Result<Vec<Bytes>, FormatError>, Error> {
+    let run = run.to_vec();
     let expand = move || {
-        let (stock, mut rest, mut chunks) = (stock(&run), &bytes[..], Chunks::new());
-        for Wanted { layer, number, chunk } in &run {
+        let (stock, mut rest, mut chunks) = (stock(&run), &bytes[..], Vec::new());
+        for Wanted { number, chunk, .. } in &run {
             let Range { start, end } = stock.stored_range(*number);
             let stored =
                 rest.split_off(..(end - start) as usize).ok_or_else(|| FormatError::damaged("too short"))?;
@@ -87,8 +88,7 @@ async fn expand(
             let mut data =
                 stock.packing.unpack(stock.expanded_range(*number), stored).map_err(FormatError::damaged)?;
             data.resize(chunk.size as usize, 0);
-            fetcher.cache().inspect(|cache| cache.put_fetched(chunk.hash, &data, layer.cache_hint(*number)));
-            chunks.insert(chunk.hash, data.into());
+            chunks.push(data.into());
         }
         Ok(chunks)
     };

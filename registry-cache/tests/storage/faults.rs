@@ -1,69 +1,22 @@
-//! A real folder store, wrapped so that it lies.
+//! Reading from a store that lies, hangs, is down, or has moved what is asked for.
 
-use std::fmt;
+use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use aenv_registry_cache::Error;
-use futures::stream::{self, BoxStream, StreamExt};
-use object_store::local::LocalFileSystem;
-use object_store::path::Path;
-use object_store::*;
+use tokio::sync::Semaphore;
 
+use super::cache::cached;
+use super::tap::{Answer, Tap};
 use super::*;
 
-#[derive(Debug)]
-struct Liar {
-    real: LocalFileSystem,
-    lie: fn(&mut Vec<u8>),
-    lies_left: AtomicUsize,
-}
-
-impl fmt::Display for Liar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.real.fmt(f)
-    }
-}
-
-#[async_trait::async_trait]
-impl ObjectStore for Liar {
-    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
-        let mut result = self.real.get_opts(location, options.clone()).await?;
-        if self.lies_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
-            let mut body = self.real.get_opts(location, options).await?.bytes().await?.to_vec();
-            (self.lie)(&mut body);
-            result.payload = GetResultPayload::Stream(stream::iter([Ok(body.into())]).boxed());
-        }
-        Ok(result)
-    }
-
-    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
-        self.real.put_opts(location, payload, options).await
-    }
-
-    async fn put_multipart_opts(
-        &self,
-        at: &Path,
-        options: PutMultipartOptions,
-    ) -> Result<Box<dyn MultipartUpload>> {
-        self.real.put_multipart_opts(at, options).await
-    }
-
-    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
-        self.real.delete_stream(locations)
-    }
-
-    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.real.list(prefix)
-    }
-
-    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.real.list_with_delimiter(prefix).await
-    }
-
-    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.real.copy_opts(from, to, options).await
-    }
+/// Gives this answer to the next `count` reads.
+fn next(tap: &Tap, mut count: usize, answer: impl Fn() -> Answer + Send + 'static) {
+    tap.answer(move |_| {
+        let answer = if count > 0 { answer() } else { Answer::True };
+        count = count.saturating_sub(1);
+        answer
+    });
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -72,18 +25,76 @@ async fn a_short_or_wrong_body_is_read_again_and_never_served_or_cached() {
     for lie in lies {
         let (site, data) = (Site::new(), noise(1, MIB));
         let (layer, _) = site.write(0, &data).await;
-        let real = LocalFileSystem::new_with_prefix(site.path("store")).unwrap();
-        let liar = Arc::new(Liar { real, lie, lies_left: 2.into() });
-        let cache = Cache::open(&site.path("cache"), 16 << 20).unwrap();
-        let node = Registry::new(Store::over(liar.clone(), "liar"), Some(cache));
+        let (node, tap) = Tap::node(&site, "cache", 16 * MIB);
+        next(&tap, 2, move || Answer::Spoiled(lie));
         let stack = node.open_stack(&[layer]).await.unwrap();
 
-        liar.lies_left.store(usize::MAX, SeqCst);
+        tap.answer(move |_| Answer::Spoiled(lie));
         assert!(matches!(stack.read(0, &mut [0; 4096]).await, Err(Error::Format { .. })));
         assert!(!stack.read_cached(0, &mut [0; 4096]));
 
-        liar.lies_left.store(2, SeqCst);
+        let before = tap.reads("packs");
+        next(&tap, 2, move || Answer::Spoiled(lie));
         assert!(read(&node, &[layer], 0, MIB).await == data);
-        assert_eq!(liar.lies_left.load(SeqCst), 0);
+        assert!(tap.reads("packs") >= before + 3);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_that_is_never_answered_is_sent_again_but_not_every_one() {
+    let (site, data) = (Site::new(), noise(2, 40 * MIB));
+    let (layer, _) = site.write(0, &data).await;
+    let (node, tap) = Tap::node(&site, "cache", 64 * MIB);
+    node.open_stack(&[layer]).await.unwrap();
+    next(&tap, 1, || Answer::After(Arc::new(Semaphore::new(0))));
+    assert!(read(&node, &[layer], 0, 4096).await == data[..4096]);
+    assert_eq!(tap.reads("packs"), 2);
+
+    // A store that answers nobody gets only a few more requests, and each reader an error in the end.
+    tap.answer(|_| Answer::After(Arc::new(Semaphore::new(0))));
+    let stack = node.open_stack(&[layer]).await.unwrap();
+    let reads = (1..80).map(async |at| stack.read(at * MIB as u64 / 2, &mut [0; 4096]).await);
+    for outcome in futures::future::join_all(reads).await {
+        assert!(matches!(outcome, Err(Error::Unavailable { .. })), "{outcome:?}");
+    }
+    assert!(tap.reads("packs") <= 2 + 79 + 16);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_is_cached_is_served_while_the_store_is_down_and_the_rest_when_it_is_back() {
+    let (site, data) = (Site::new(), noise(3, 4 * MIB));
+    let (layer, _) = site.write(0, &data).await;
+    let (node, tap) = Tap::node(&site, "cache", 16 * MIB);
+    read(&node, &[layer], 0, MIB).await;
+
+    tap.answer(|_| Answer::Refused);
+    assert!(read(&node, &[layer], 0, MIB).await == data[..MIB]);
+    let stack = node.open_stack(&[layer]).await.unwrap();
+    assert!(matches!(stack.read(0, &mut vec![0; 2 * MIB]).await, Err(Error::Unavailable { .. })));
+
+    tap.answer(|_| Answer::True);
+    assert!(read(&node, &[layer], 0, 4 * MIB).await == data);
+    assert_eq!(cached(&stack, 0..4), 4);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reader_follows_chunks_that_move_again_while_it_looks_for_them() {
+    let (site, data) = (Site::new(), noise(4, MIB));
+    let (layer, _) = site.write(0, &data).await;
+    let (node, tap) = Tap::node(&site, "cache", 16 * MIB);
+    let stack = node.open_stack(&[layer]).await.unwrap();
+    let mut locators = Vec::new();
+    for _ in 0..3 {
+        fs::remove_dir_all(site.path("store")).unwrap();
+        assert_eq!(site.write(0, &data).await.0, layer);
+        locators.insert(0, fs::read(&site.files("store/locators")[0]).unwrap());
+    }
+    tap.answer(move |key| {
+        locators.pop_if(|_| key.starts_with("locators")).map_or(Answer::True, Answer::Other)
+    });
+    assert!(read(&node, &[layer], 0, MIB / 2).await == data[..MIB / 2]);
+    assert_eq!(tap.reads("locators"), 1 + 3);
+
+    fs::remove_dir_all(site.path("store/packs")).unwrap();
+    assert!(matches!(stack.read(0, &mut vec![0; MIB]).await, Err(Error::Missing { .. })));
 }

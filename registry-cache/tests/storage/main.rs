@@ -1,9 +1,12 @@
 //! The crate through its public interface, on a real folder store.
 
 mod cache;
+mod cache_control;
 mod catalogue;
 mod faults;
 mod layers;
+mod prefetch;
+mod tap;
 
 use std::path::PathBuf;
 
