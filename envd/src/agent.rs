@@ -22,6 +22,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use crate::calls::{self, OpenCalls};
 use crate::error::{Code, Error, Result};
 use crate::process::Processes;
 use crate::sandbox::Sandbox;
@@ -34,6 +35,7 @@ pub struct Agent {
     sandbox: watch::Sender<Arc<Sandbox>>,
     pub(crate) processes: Arc<Processes>,
     pub(crate) watchers: Arc<files::Watchers>,
+    pub(crate) calls: Arc<OpenCalls>,
 }
 
 impl Agent {
@@ -45,6 +47,7 @@ impl Agent {
             sandbox: watch::Sender::default(),
             processes: Arc::new(Processes::new(own_dir)?),
             watchers: Arc::default(),
+            calls: Arc::default(),
         })
     }
 
@@ -88,6 +91,7 @@ impl Agent {
             .route("/health", get(async || StatusCode::NO_CONTENT))
             .route("/files", get(files::download).post(files::upload))
             .layer(middleware::from_fn(allow_browsers))
+            .layer(middleware::from_fn_with_state(self.calls.clone(), calls::track))
             .with_state(self.clone())
     }
 }

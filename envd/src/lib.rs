@@ -12,6 +12,7 @@
 
 mod agent;
 mod auth;
+mod calls;
 mod control;
 mod error;
 mod files;
@@ -29,11 +30,12 @@ use tokio::net::TcpListener;
 
 pub use crate::agent::Agent;
 pub use crate::guest::StepError;
-use crate::guest::{Machine, Step};
+use crate::guest::{Machine, PacketCounter, Step};
 
 /// Sets the machine up and serves for ever. Only for process 1 of a guest.
 pub fn run() -> Result<Infallible, StepError> {
     let machine = Machine::boot()?;
+    let packets = PacketCounter::start(guest::LINK).step("count packets")?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().step("start the runtime")?;
     runtime.block_on(async {
@@ -43,6 +45,6 @@ pub fn run() -> Result<Infallible, StepError> {
         let host =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, CONTROL_PORT)).await.step("listen for the host")?;
         tokio::spawn(agent.clone().serve(clients));
-        Ok(control::serve(host, machine, agent).await)
+        Ok(control::serve(host, machine, packets, agent).await)
     })
 }

@@ -11,12 +11,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 /// Raised whenever a call or a field is added.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The version of E2B's envd whose behaviour the agent offers. Clients turn features on by it.
 pub const E2B_VERSION: &str = "0.6.4";
@@ -68,6 +68,15 @@ pub enum Call {
     },
     /// Corrects the clock of a guest that was frozen and thawed in place. Connections are kept.
     SetClock { now: SystemTime },
+    /// Writes out all that the root filesystem holds, leaves it clean, and stops its writers until
+    /// [`Call::ThawDisk`], [`Call::SetClock`] or [`Call::Init`]. Since version 2.
+    FreezeDisk,
+    /// Undoes [`Call::FreezeDisk`], if there was one. Since version 2.
+    ThawDisk,
+    /// Asks for [`Reply::activity`]. Since version 2.
+    Activity,
+    /// Gives the host all the memory that the guest can do without. Since version 2.
+    Reclaim,
     /// A call from a later version.
     #[serde(other)]
     Unknown,
@@ -119,6 +128,28 @@ pub struct Reply {
     pub version: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
+}
+
+/// What a guest is doing. Asking changes none of it, so an idle guest gives equal answers.
+///
+/// The totals run from the boot. They are the guest's word, so a later one may be smaller.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// Commands that envd started and that still run.
+    pub commands: u32,
+    /// Clients' calls that are not over: streams, uploads and downloads.
+    pub streams: u32,
+    /// All processes but envd and the kernel's threads, so detached and sleeping jobs too.
+    pub processes: u32,
+    /// The total for such processes, living and ended.
+    pub cpu_time: Duration,
+    /// The total of reads and writes on all drives.
+    pub disk_requests: u64,
+    /// The total in both directions on the guest's link, less those of envd's two ports.
+    pub network_packets: u64,
 }
 
 /// Why a call failed.

@@ -14,7 +14,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
-use super::{Step, StepError, bind, own_file};
+use super::{LINK, Step, StepError, bind, own_file};
 
 const MODULES_DIR: &str = "/modules/boot";
 
@@ -74,7 +74,7 @@ fn load_modules() -> Result<(), StepError> {
 /// There is no default route, so a connection to anywhere else fails at once.
 fn configure_network() -> io::Result<()> {
     Interface::open("lo")?.bring_up()?;
-    let link = Interface::open("eth0")?;
+    let link = Interface::open(LINK)?;
     link.disable_ipv6()?;
     link.set_address(GUEST_ADDRESS, NETMASK)?;
     link.bring_up()?;

@@ -4,15 +4,23 @@
 //! the image, so they cost no disk writes and survive a full disk.
 
 mod boot;
+mod freeze;
 mod identity;
+mod memory;
+mod packets;
 mod root;
+pub mod usage;
 
 use std::io;
 
 use aenv_envd_control::{Failure, FailureKind, Init};
 
+use self::freeze::Freezer;
 pub use self::identity::{reseed, set_clock};
+pub use self::memory::reclaim;
+pub use self::packets::PacketCounter;
 
+pub const LINK: &str = "eth0";
 pub const OWN_DIR: &str = "/dev/.aenv";
 
 /// A step of setting up the guest failed.
@@ -50,12 +58,13 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
 pub struct Machine {
     has_root: bool,
     sandbox_id: Option<String>,
+    pub freezer: Freezer,
 }
 
 impl Machine {
     pub fn boot() -> Result<Self, StepError> {
         boot::prepare()?;
-        Ok(Self { has_root: false, sandbox_id: None })
+        Ok(Self { has_root: false, sandbox_id: None, freezer: Freezer::default() })
     }
 
     pub fn become_sandbox(&mut self, init: &Init) -> Result<(), Failure> {

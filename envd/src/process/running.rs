@@ -91,6 +91,10 @@ impl Processes {
         Ok(frames)
     }
 
+    pub fn count(&self) -> usize {
+        self.table.lock().len()
+    }
+
     pub fn list(&self) -> Vec<Info> {
         self.table.lock().values().map(|process| process.info.clone()).collect()
     }

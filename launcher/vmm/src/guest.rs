@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use aenv_envd_control::{
-    CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, MAX_REPLY_BYTES, Reply, Request, VERSION,
+    Activity, CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, MAX_REPLY_BYTES, Reply, Request, VERSION,
 };
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -88,7 +88,7 @@ impl Guest {
 
     /// Waits for a booting guest's envd.
     pub async fn wait_ready(&self, patience: Duration) -> Result<(), GuestError> {
-        self.call(patience, || Call::Ping).await
+        self.call(patience, || Call::Ping).await.map(drop)
     }
 
     /// Gives a restored guest the time, fresh randomness and its identity. It must follow every restore, before
@@ -96,16 +96,37 @@ impl Guest {
     pub async fn init(&self, init: &Init, patience: Duration) -> Result<(), GuestError> {
         let call =
             || Call::Init { now: SystemTime::now(), entropy: rand::random(), sandbox: init.clone().into() };
-        self.call(patience, call).await
+        self.call(patience, call).await.map(drop)
     }
 
     /// Corrects the clock of a guest that was frozen and thawed in place. Connections are kept.
     pub async fn set_clock(&self, patience: Duration) -> Result<(), GuestError> {
-        self.call(patience, || Call::SetClock { now: SystemTime::now() }).await
+        self.call(patience, || Call::SetClock { now: SystemTime::now() }).await.map(drop)
+    }
+
+    /// Makes the root drive a clean ext4 that holds all that the guest has written, and keeps it so: commands
+    /// that write wait until [`Self::thaw_disk`], [`Self::set_clock`] or [`Self::init`]. Safe to repeat.
+    /// Thaw after an error too, since a freeze that timed out still goes on.
+    pub async fn freeze_disk(&self, patience: Duration) -> Result<(), GuestError> {
+        self.call(patience, || Call::FreezeDisk).await.map(drop)
+    }
+
+    /// Does nothing unless the disk is frozen.
+    pub async fn thaw_disk(&self, patience: Duration) -> Result<(), GuestError> {
+        self.call(patience, || Call::ThawDisk).await.map(drop)
+    }
+
+    pub async fn activity(&self, patience: Duration) -> Result<Activity, GuestError> {
+        self.call(patience, || Call::Activity).await?.activity.ok_or(GuestError::Malformed)
+    }
+
+    /// Makes the guest give up the page cache that no process maps, and its free memory.
+    pub async fn reclaim(&self, patience: Duration) -> Result<(), GuestError> {
+        self.call(patience, || Call::Reclaim).await.map(drop)
     }
 
     /// The call is made only once the guest listens, so that the time in it is fresh.
-    async fn call(&self, patience: Duration, call: impl FnOnce() -> Call) -> Result<(), GuestError> {
+    async fn call(&self, patience: Duration, call: impl FnOnce() -> Call) -> Result<Reply, GuestError> {
         let exchange = async {
             let mut connection = self.dial_control().await?;
             let mut line = serde_json::to_vec(&Request { version: VERSION, call: call() })?;
@@ -116,8 +137,9 @@ impl Guest {
             io::Result::Ok(line)
         };
         let line = timeout(patience, exchange).await.map_err(|_| GuestError::TimedOut(patience))??;
-        match serde_json::from_slice::<Reply>(&line).map_err(|_| GuestError::Malformed)?.failure {
-            None => Ok(()),
+        let reply = serde_json::from_slice::<Reply>(&line).map_err(|_| GuestError::Malformed)?;
+        match reply.failure {
+            None => Ok(reply),
             Some(Failure { kind, message }) => {
                 Err(GuestError::Failed(Failure { kind, message: printable(&message) }))
             }

@@ -29,7 +29,7 @@ mod select;
 mod slot;
 mod vm;
 
-pub use aenv_envd_control::{AGENT_PORT, E2B_VERSION, Failure, FailureKind, Init, RootDrive};
+pub use aenv_envd_control::{AGENT_PORT, Activity, E2B_VERSION, Failure, FailureKind, Init, RootDrive};
 
 pub use crate::error::{Error, Result};
 pub use crate::firecracker::Firecracker;

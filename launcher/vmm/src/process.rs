@@ -131,6 +131,19 @@ impl Process {
         self.pidfd.get_ref().kill();
     }
 
+    pub fn memory_use(&self) -> u64 {
+        let status = std::fs::read(format!("/proc/{}/status", self.handle.pid)).unwrap_or_default();
+        // Checked after the read, since the ID of a process that has ended may be another's.
+        if self.pidfd.get_ref().wait_until(Instant::now()).is_ok() {
+            return 0;
+        }
+        let kib = |line: &str| {
+            let (name, value) = line.strip_suffix(" kB")?.split_once(':')?;
+            ["RssAnon", "RssShmem", "VmPTE"].contains(&name).then(|| value.trim().parse::<u64>().ok())?
+        };
+        String::from_utf8_lossy(&status).lines().filter_map(kib).sum::<u64>() << 10
+    }
+
     pub async fn wait(&self) -> Exit {
         let exit = self.exit.clone().wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
         match exit {

@@ -45,6 +45,11 @@ pub trait Vm: Send + Sync {
     /// All writes that the guest saw complete have been made to its drive, but perhaps not flushed.
     async fn save(&self) -> Result<Saved>;
 
+    /// The bytes of the host's memory that ending this VM would free: the pages that it has written, the VMM's
+    /// own and their page tables. Clean pages of the memory file are shared, and the host can drop them.
+    /// It reads the kernel's counters, so its cost does not grow with the VM. Zero once the VM has ended.
+    fn memory_use(&self) -> u64;
+
     /// Sends `SIGKILL` and returns at once.
     fn kill(&self);
 

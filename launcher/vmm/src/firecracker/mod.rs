@@ -188,6 +188,10 @@ impl Vm for Instance {
         Ok(Saved { state: self.jail.read_state().await?, pages: Pages::WrittenToSink })
     }
 
+    fn memory_use(&self) -> u64 {
+        self.process.memory_use()
+    }
+
     fn kill(&self) {
         self.process.kill();
     }

@@ -153,6 +153,10 @@ impl Vm for Instance {
         Ok(Saved { state: self.jail.read_state().await?, pages })
     }
 
+    fn memory_use(&self) -> u64 {
+        self.process.memory_use()
+    }
+
     fn kill(&self) {
         self.process.kill();
     }

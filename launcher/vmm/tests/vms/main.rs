@@ -1,6 +1,7 @@
 //! Real VMs, on whichever VMM this host can run.
 
 mod client;
+mod control;
 mod rig;
 
 use std::fs;

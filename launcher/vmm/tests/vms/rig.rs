@@ -30,7 +30,7 @@ pub struct Snapshot {
     pub state: Vec<u8>,
     memory: PathBuf,
     /// The blank has none.
-    disk: Option<PathBuf>,
+    pub disk: Option<PathBuf>,
 }
 
 pub struct Running {

@@ -1,0 +1,77 @@
+//! What the guest's own processes are doing, as the kernel tells it. Nothing here touches the disk.
+
+use std::fs;
+use std::io;
+use std::time::Duration;
+
+/// The unit of times in `/proc`.
+const TICK: Duration = Duration::from_millis(10);
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+#[derive(Default)]
+pub struct ProcessCensus {
+    pub count: u32,
+    /// Theirs, and that of all the ended ones that were waited for.
+    pub cpu_time: Duration,
+}
+
+/// Counts all processes but envd and the kernel's threads.
+pub fn processes() -> io::Result<ProcessCensus> {
+    let mut census = ProcessCensus::default();
+    for entry in fs::read_dir("/proc")? {
+        let Some(pid) = entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()) else {
+            continue;
+        };
+        // It may have ended since it was listed.
+        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let Some(stat) = Stat::parse(&String::from_utf8_lossy(&stat)) else { continue };
+        if !stat.is_kernel {
+            let is_envd = pid == 1;
+            census.count += u32::from(!is_envd);
+            let ticks = stat.children_ticks + if is_envd { 0 } else { stat.own_ticks };
+            census.cpu_time += TICK * u32::try_from(ticks).unwrap_or(u32::MAX);
+        }
+    }
+    Ok(census)
+}
+
+/// Reads and writes of all drives, finished or not.
+pub fn disk_requests() -> io::Result<u64> {
+    let table = fs::read_to_string("/proc/diskstats")?;
+    let rows = table.lines().map(|line| line.split_ascii_whitespace().skip(2).collect::<Vec<_>>());
+    let drives = rows.filter(|row| row.first().is_some_and(|name| name.starts_with("vd")));
+    let requests = |row: Vec<&str>| [1, 5, 9].map(|field| row.get(field)?.parse::<u64>().ok());
+    Ok(drives.flat_map(requests).flatten().sum())
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Stat {
+    is_kernel: bool,
+    own_ticks: u64,
+    children_ticks: u64,
+}
+
+impl Stat {
+    /// Fields are numbered as in proc_pid_stat(5). The second is the name, which may hold anything.
+    fn parse(text: &str) -> Option<Self> {
+        let fields: Vec<_> = text.rsplit_once(')')?.1.split_ascii_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            is_kernel: field(9)? & KERNEL_THREAD != 0,
+            own_ticks: field(14)? + field(15)?,
+            children_ticks: field(16)? + field(17)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_a_process_off_as_the_kernels() {
+        let text = "7 (a) S 0 0 0 0 0 2097152) S 1 7 7 0 -1 4194560 9 9 9 9 1 2 30 40 20 0 1";
+        assert_eq!(Stat::parse(text), Some(Stat { is_kernel: false, own_ticks: 3, children_ticks: 70 }));
+        assert_eq!(Stat::parse(""), None);
+    }
+}
