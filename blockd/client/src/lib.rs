@@ -153,7 +153,10 @@ impl Client {
             UnixStream::connect(&SocketPath::new(&self.settings.home.blockd(), protocol::SOCKET)?).await
         };
         connect.await.map(Some).or_else(|error| match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Ok(None),
+            // A reset is from a daemon that died just as the connection was made.
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => {
+                Ok(None)
+            }
             io::ErrorKind::PermissionDenied => Err(Error::NotPermitted(self.settings.home.root().into())),
             _ => Err(Error::Connection(error)),
         })
