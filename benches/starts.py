@@ -149,7 +149,7 @@ class Bench:
     def settle(self) -> None:
         """Waits until the node has stored what it recorded, which it does after a guest falls quiet."""
         for _ in range(20):
-            time.sleep(4)
+            time.sleep(6)
             if not any("/startup/" in request.path for request in self.store.take().log):
                 return
 

@@ -261,7 +261,13 @@ def test_a_trainer_controls_the_cache_over_http_and_a_second_node_starts_from_it
         assert user["name"] == "base" and 0 < user["cached_bytes"] < user["total_bytes"] / 2
         copies = (first.home / "store/startup").glob
         eventually(lambda: len(list(copies("*/*.copy"))) == 2, "disk and memory are recorded")
-        eventually(lambda: (first.home / "blockd/log").read_text().count("copy=true") >= 3, "all is stored")
+
+        def has_settled():
+            before = first.status()["startup_bytes_stored"]
+            time.sleep(6)
+            return first.status()["startup_bytes_stored"] == before
+
+        eventually(has_settled, "the records have all that was read")
 
         with Node(AENV_STORE=first.store, **path[1]) as second:
             second.start().for_sdk().await_blank()

@@ -1,6 +1,6 @@
 //! The requests that look at the cache or control it, and its upkeep.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -125,7 +125,7 @@ impl Daemon {
 
     /// Keeps the records that the next daemon would need in order to start.
     pub async fn keep_records(self: Arc<Self>) {
-        let mut failing = false;
+        let (mut kept, mut failing) = (None, false);
         loop {
             let mut layers = HashMap::new();
             let mut add =
@@ -134,9 +134,15 @@ impl Daemon {
                 attachment.devices().for_each(|device| add(&device.volume.layers()));
             }
             self.captures.lock().values().flat_map(|captured| captured.all_layers()).for_each(add);
-            let kept = self.registry.keep_records(layers.into_values().collect()).await;
-            if let (Err(error), false) = (&kept, std::mem::replace(&mut failing, kept.is_err())) {
-                tracing::warn!(error = describe(error), "a restart of aenv-blockd would need the store");
+            // A stock layer gains a locator when it is verified.
+            let wanted: HashSet<_> = layers.values().map(|layer| (layer.id(), layer.is_verified())).collect();
+            let layers = Some(layers.into_values().collect()).filter(|_| kept.as_ref() != Some(&wanted));
+            if let Some(layers) = layers {
+                let outcome = self.registry.keep_records(layers).await;
+                if let (Err(error), false) = (&outcome, std::mem::replace(&mut failing, outcome.is_err())) {
+                    tracing::warn!(error = describe(error), "a restart of aenv-blockd would need the store");
+                }
+                kept = outcome.ok().map(|()| wanted);
             }
             tokio::time::sleep(KEEP_INTERVAL).await;
         }

@@ -115,6 +115,18 @@ impl Stack {
         self.parts(range).map(|part| part.wanted())
     }
 
+    /// For each layer, which of its chunks no higher layer hides wholly.
+    pub(crate) fn visibility(&self) -> Vec<Vec<bool>> {
+        let mut visible: Vec<_> =
+            self.layers.iter().map(|it| vec![false; it.chunk_count() as usize]).collect();
+        for Extent { length, value: place, .. } in self.index.lookup(0, u64::MAX) {
+            for piece in self.layers[place.layer].pieces(place.position, place.position + length) {
+                visible[place.layer][piece.value.chunk as usize] = true;
+            }
+        }
+        visible
+    }
+
     /// Fills the buffer as far as the cache can, and returns the parts that it could not.
     fn copy_cached(
         &self,

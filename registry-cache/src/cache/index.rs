@@ -14,6 +14,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+
 use super::{Address, Tag};
 use crate::format::{Format, FormatError};
 
@@ -84,9 +87,15 @@ impl Index {
         let staged = path.with_extension("new");
         let build = || {
             let new = Self::create(&staged, bounds)?;
-            let mut buffer = vec![0; 1 << 20];
-            for position in (PAGE_SIZE..Self::file_size(self.bounds.current)).step_by(buffer.len()) {
-                let length = self.file.read_at(&mut buffer, position)?;
+            let (mut buffer, mut position) = (vec![0; 64 << 10], PAGE_SIZE as i64);
+            // A large cache that is nearly empty has an index that is nearly all holes.
+            loop {
+                position = match lseek(&self.file, position, Whence::SeekData) {
+                    Err(Errno::ENXIO) => break,
+                    found => found?,
+                };
+                let length = self.file.read_at(&mut buffer, position as u64)?;
+                position += length.max(1) as i64;
                 for entry in buffer[..length].chunks_exact(ENTRY_SIZE) {
                     let address = word(entry, 1);
                     if address != 0 && live(address.into()) {

@@ -27,7 +27,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
@@ -47,6 +47,7 @@ use segment::{Class, Segment, encode_slots};
 
 /// How long a fill waits for the log, as during a resize, before its reader goes on without it.
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 type Key = [u8; 32];
 /// The start of a key. Two keys with one tag only push each other out of the index.
@@ -115,8 +116,9 @@ pub struct Cache {
     bound: AtomicU64,
     used: AtomicU64,
     pinned: AtomicU64,
-    /// Set while writes fail, so that a full disk is logged once and nothing is fetched ahead in vain.
+    /// Set while writes fail, so that nothing is fetched ahead in vain.
     failing: AtomicBool,
+    warned: Mutex<Option<Instant>>,
 }
 
 impl Cache {
@@ -148,6 +150,7 @@ impl Cache {
             used: 0.into(),
             pinned: 0.into(),
             failing: false.into(),
+            warned: Mutex::default(),
         };
         if is_new || changed {
             cache.with_log(|log| cache.start_with(log, bounds, is_new))?;
@@ -243,7 +246,7 @@ impl Cache {
     /// A failure only means a later miss, so it is logged and not passed on.
     fn put(&self, key: Key, blocks: &[u8]) -> Option<Address> {
         let slots = encode_slots(key, blocks);
-        let patience = if self.is_failing() { Duration::ZERO } else { WRITE_PATIENCE };
+        let patience = if self.is_failing() { WRITE_PATIENCE / 50 } else { WRITE_PATIENCE };
         let result = match self.log.try_lock_for(patience) {
             Some(mut log) => self.with_locked_log(&mut log, |log| {
                 self.tidy_pins(log);
@@ -251,9 +254,14 @@ impl Cache {
             }),
             None => Err(io::Error::other("it is busy")),
         };
-        if let (Err(error), false) = (&result, self.failing.swap(result.is_err(), Relaxed)) {
-            let folder = self.common.folder.display();
-            tracing::warn!(%error, %folder, "cannot write to the cache; reads will be slower");
+        self.failing.store(result.is_err(), Relaxed);
+        if let Err(error) = &result {
+            let mut warned = self.warned.lock();
+            if warned.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+                *warned = Some(Instant::now());
+                let folder = self.common.folder.display();
+                tracing::warn!(%error, %folder, "cannot write to the cache; reads will be slower");
+            }
         }
         result.ok()
     }

@@ -182,12 +182,17 @@ impl Cache {
 
     /// A crash, or a damaged entry's replacement, leaves waste in pinned segments. This frees one segment's.
     pub(super) fn tidy_pins(&self, log: &mut Log) {
-        let oldest = log.segments(Class::Pinned).next();
-        if let Some(oldest) = oldest
-            && log.cost(Class::Pinned) > log.pins.cost() + log.geometry.segment_cost()
-        {
-            let _ = self.release_segment(log, &oldest);
+        let allowed =
+            if log.pins.counts.is_empty() { 0 } else { log.pins.cost() + log.geometry.segment_cost() };
+        if log.cost(Class::Pinned) <= allowed {
+            return;
         }
+        // What an unfinished pin left is whole segments, and those need no copying.
+        let is_waste =
+            |segment: &Arc<Segment>| segment.label(0).is_none_or(|it| !log.pins.covers(tag_of(&it.key)));
+        let victim =
+            log.segments(Class::Pinned).find(is_waste).or_else(|| log.segments(Class::Pinned).next());
+        let _ = victim.map(|segment| self.release_segment(log, &segment));
     }
 
     /// Puts a pinned segment's entries on trial, except those that a pin still covers.

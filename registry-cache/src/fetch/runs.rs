@@ -11,7 +11,7 @@ use crate::stock::windows;
 use crate::{ChunkHash, PackId};
 
 /// The most that one request takes from a startup copy, as stored.
-const MAX_COPY_REQUEST: u64 = 8 << 20;
+const MAX_COPY_REQUEST: u64 = 12 << 20;
 /// All of a copy is wanted on a cold node, so a gap is only what another image has brought.
 const COPY_GAP: u64 = 512 << 10;
 

@@ -27,9 +27,8 @@ use crate::{ChunkHash, Error, Layer, LayerId, Result, describe};
 const WINDOW: Duration = Duration::from_secs(60);
 const MAX_BYTES: u64 = 128 << 20;
 /// The record is written when the guest has read nothing new for this long, so that others need not wait for
-/// the window to end; but only so often before the last time.
+/// the window to end; and again after twice as long, and so on.
 const QUIET: Duration = Duration::from_secs(1);
-const EARLY_WRITES: usize = 2;
 const TICK: Duration = Duration::from_millis(100);
 /// Reads between two ticks. Any more go unrecorded.
 const BACKLOG: usize = 8192;
@@ -90,14 +89,14 @@ impl Recorder {
     }
 
     pub async fn run(mut self) {
-        let (mut last_news, mut early_writes) = (None, 0);
+        let (mut last_news, mut quiet) = (None, QUIET);
         while self.start.began.elapsed() < WINDOW && self.bytes < MAX_BYTES && !self.reads.is_closed() {
             tokio::time::sleep(TICK).await;
             if self.take_reads() {
                 last_news = Some(Instant::now());
             }
-            if early_writes < EARLY_WRITES && last_news.take_if(|at| at.elapsed() >= QUIET).is_some() {
-                early_writes += usize::from(self.write_all().await);
+            if last_news.take_if(|at| at.elapsed() >= quiet).is_some() && self.write_all().await {
+                quiet *= 2;
             }
         }
         self.reads.close();
@@ -120,7 +119,7 @@ impl Recorder {
         self.chunks.len() > known
     }
 
-    /// Returns whether anything was written.
+    /// Returns whether a write was made or tried.
     async fn write_all(&mut self) -> bool {
         let (start, mut wrote) = (self.start.clone(), false);
         for (position, layer) in start.recorded_layers() {
@@ -133,7 +132,7 @@ impl Recorder {
                 }
                 Err(error) => {
                     tracing::info!(layer = %layer.id(), error = describe(&error), "a start goes unrecorded");
-                    break;
+                    return true;
                 }
             }
         }

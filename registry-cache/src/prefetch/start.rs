@@ -1,6 +1,5 @@
 //! A start's side of prefetching: opening its layers, and fetching what it is expected to read.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -108,8 +107,7 @@ impl Start {
     }
 
     pub(super) async fn fetch_expected(&self, fill: Fill<'_>) -> Result<()> {
-        let visible: HashSet<_> = self.stack.chunks(0..u64::MAX).map(|wanted| wanted.chunk.hash).collect();
-        let (fetcher, visible, fill) = (self.stack.fetcher(), &visible, &fill);
+        let (fetcher, visible, fill) = (self.stack.fetcher(), &self.stack.visibility(), &fill);
         // No more than the cache is sure to keep until it is read.
         let room = &parking_lot::Mutex::new(fetcher.cache().map_or(0, |cache| cache.bound() / 4));
         let fetch = async |(position, layer): (usize, &Arc<Layer>)| {
@@ -118,7 +116,7 @@ impl Start {
                     Some(record) => record.chunks(layer).map(|(_, wanted)| wanted).collect(),
                     None => self.guess(position, layer),
                 };
-                expected.retain(|wanted| visible.contains(&wanted.chunk.hash));
+                expected.retain(|wanted| visible[position][wanted.number as usize]);
                 fetcher.absent(expected, fill.is_warming())
             };
             let mut record = fetcher.cached_startup(layer.id());
