@@ -14,7 +14,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-lab lint
-.PHONY: test-images-long bench-import
+.PHONY: test-images-long test-gc-long bench-import bench-scale
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -62,9 +62,17 @@ test-images-long: needs-test
 	AENV_TEST_SEEDS=2000 $(CARGO) test -p aenv-importer --test images --features long-tests \
 		--config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --include-ignored random large::
 
+test-gc-long: needs-build
+	AENV_TEST_SEEDS=1000 $(CARGO) test -p aenv-registry-cache --test collection random -- --nocapture
+
 bench-import: needs-bench-import
 	$(CARGO) build --release -p aenv-storage-tools --bin aenv-image
 	$(AS_ROOT) python3 -B benches/import.py
+
+bench-scale: needs-bench-scale assets release
+	scripts/install-minio target/tools
+	$(CARGO) build --release --workspace --example scale
+	$(AS_ROOT) python3 -B benches/scale.py $(BENCH_FLAGS)
 
 lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check
