@@ -59,6 +59,10 @@ class Node:
             seconds, peak_kib = usage.read().split()
         return json.loads(done.stdout), f"{float(seconds):.0f} s, {int(peak_kib) * 1024 / MB:.0f} MB"
 
+    def with_daemon(self) -> "Node":
+        self.run("aenv-image", "detach", self.run("aenv-image", "attach", "scale-base").strip())
+        return self
+
     def daemon_memory(self) -> int:
         status = Path(f"/proc/{self.json('aenv-cache', 'status')['pid']}/status").read_text()
         return next(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM")) * 1024
@@ -103,7 +107,9 @@ def lookups(work: Path, stores: dict[int, dict[str, str]]) -> None:
     os.sync()
     Path("/proc/sys/vm/drop_caches").write_text("3")
     with contextlib.ExitStack() as stack:
-        nodes = {count: stack.enter_context(node(work, store)) for count, store in stores.items()}
+        nodes = {
+            count: stack.enter_context(node(work, store)).with_daemon() for count, store in stores.items()
+        }
         picks = {count: random.Random(1).sample(range(count), ROUNDS * LOOKUPS_PER_ROUND) for count in stores}
         samples: dict[int, list[dict[str, float]]] = {count: [] for count in stores}
         for turn in range(ROUNDS):
@@ -130,7 +136,7 @@ def small_cache(work: Path, store: dict[str, str], among: int) -> None:
     bound = max((BASE_SIZE + count * TASK_SIZE) // 100, LEAST_CACHE)
     with node(work, store | {"AENV_CACHE_SIZE": f"{bound}B"}) as reader:
         started = time.monotonic()
-        found = reader.json("examples/scale", "read", count, among)
+        found = reader.with_daemon().json("examples/scale", "read", count, among)
         seconds, memory = time.monotonic() - started, reader.daemon_memory()
     figure = f"{found['bytes_compared'] / MB:,.0f} MB right in {seconds:.0f} s, daemon {memory / MB:.0f} MB"
     show(f"{count:,} random images, read whole by 32 readers", figure)

@@ -31,7 +31,7 @@ struct Node {
 impl Node {
     async fn open(settings: &Settings) -> Result<Self> {
         let registry = Registry::new(Store::open(&settings.store).await?, None);
-        Ok(Self { base: Base::open(&registry).await?, registry, blockd: Client::new(settings) })
+        Ok(Self { base: Base::open(&registry).await?, registry, blockd: Client::without_starting(settings) })
     }
 
     async fn attach(&self, number: u64) -> Result<PathBuf> {

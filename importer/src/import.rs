@@ -197,9 +197,9 @@ impl Importer {
         let choose =
             |given: &Option<String>, own| given.clone().or(own).filter(|text: &String| !text.is_empty());
         RunConfig {
-            env: config.env,
             user: choose(&self.options.user, config.user),
             workdir: choose(&self.options.workdir, config.workdir),
+            ..config
         }
     }
 }

@@ -9,7 +9,7 @@ use aenv_registry_cache::{Disk, Registry, RunConfig, Stack};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use oci_spec::image::{Descriptor, MediaType};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tokio::runtime::Handle;
 
@@ -106,16 +106,8 @@ fn pack(disk: &StoredDisk, run: &RunConfig, folder: &Path) -> Result<Packed> {
     };
     let (diff_id, layer, layer_size, tree) = write()?;
 
-    let env: Vec<_> = run.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let (user, workdir) =
-        (run.user.as_deref().unwrap_or_default(), run.workdir.as_deref().unwrap_or_default());
-    let config = json!({
-        "os": "linux",
-        "architecture": "amd64",
-        "config": { "Env": env, "User": user, "WorkingDir": workdir },
-        "rootfs": { "type": "layers", "diff_ids": [diff_id] },
-        "history": [{ "created_by": "aenv-image export" }],
-    });
+    let mut config = configuration(run, &[diff_id]);
+    config["history"] = json!([{ "created_by": "aenv-image export" }]);
     let config = config.to_string().into_bytes();
     let manifest = json!({
         "schemaVersion": 2,
@@ -126,6 +118,23 @@ fn pack(disk: &StoredDisk, run: &RunConfig, folder: &Path) -> Result<Packed> {
     let manifest = manifest.to_string().into_bytes();
     let exported = Exported { manifest: Hasher::digest(&manifest), layer_size, tree };
     Ok(Packed { layer_file, layer, config, manifest, exported })
+}
+
+pub(crate) fn configuration(run: &RunConfig, diff_ids: &[Digest]) -> Value {
+    let RunConfig { env, user, workdir, entrypoint, cmd } = run;
+    let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    json!({
+        "architecture": "amd64",
+        "os": "linux",
+        "config": {
+            "Env": env,
+            "User": user.as_deref().unwrap_or_default(),
+            "WorkingDir": workdir.as_deref().unwrap_or_default(),
+            "Entrypoint": entrypoint,
+            "Cmd": cmd,
+        },
+        "rootfs": { "type": "layers", "diff_ids": diff_ids },
+    })
 }
 
 struct StoredDisk {

@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+pub(crate) use image::configuration;
 pub use image::{Destination, Exported, export_oci};
 pub use raw::export_raw;
 use tempfile::NamedTempFile;

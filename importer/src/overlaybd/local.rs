@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,13 +14,13 @@ use tokio::runtime::Handle;
 
 use super::error::blocking;
 use super::{Error, Result, StoredDisk, StoredLayer, disk_size, hash};
+use crate::{scratch_dir, stream};
 
 /// Part of the key of every kept conversion. Raise it with any change to the layer that a blob becomes.
 const VERSION: u32 = 1;
 const STRIDE: u64 = 1 << 20;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-/// What a gzipped blob may grow to in the temporary folder, where it is cut off.
-const MAX_GUNZIPPED_SIZE: u64 = 64 << 30;
+/// What a compressed blob may grow to in the temporary folder.
+const MAX_EXPANDED_GIB: u64 = 64;
 
 struct Blob {
     /// What messages call it.
@@ -70,7 +69,7 @@ fn open_file(path: &Path) -> Result<Blob> {
 fn spool(layer: &Descriptor, blob: io::Result<impl Read>) -> Result<Blob> {
     let (label, mut hasher) = (format!("the layer {}", layer.digest()), Hasher::like(layer.digest())?);
     let copy = || {
-        let mut file = tempfile::tempfile()?;
+        let mut file = tempfile::tempfile_in(scratch_dir())?;
         io::copy(&mut blob?.take(layer.size()), &mut file)?;
         hash(&file, &mut hasher).map(|()| file)
     };
@@ -81,20 +80,21 @@ fn spool(layer: &Descriptor, blob: io::Result<impl Read>) -> Result<Blob> {
 
 impl Blob {
     fn new(label: String, digest: Digest, file: File) -> Result<Self> {
-        let file = gunzipped(file).map_err(Error::read(&label))?;
+        let file = expanded(file).map_err(Error::read(&label))?;
         let file = LayerFile::open(file).map_err(Error::read(&label))?;
         Ok(Self { label, digest, file })
     }
 }
 
-fn gunzipped(mut file: File) -> io::Result<File> {
-    let mut magic = [0; 2];
-    if file.read_exact_at(&mut magic, 0).is_err() || magic != GZIP_MAGIC {
+fn expanded(mut file: File) -> io::Result<File> {
+    if !stream::is_compressed(&file)? {
         return Ok(file);
     }
     file.rewind()?;
-    let mut plain = tempfile::tempfile()?;
-    io::copy(&mut flate2::read::MultiGzDecoder::new(file).take(MAX_GUNZIPPED_SIZE), &mut plain)?;
+    let (mut plain, limit) = (tempfile::tempfile_in(scratch_dir())?, MAX_EXPANDED_GIB << 30);
+    if io::copy(&mut stream::decompress(file)?.take(limit + 1), &mut plain)? > limit {
+        return Err(io::Error::other(format!("it expands to more than the limit of {MAX_EXPANDED_GIB} GiB")));
+    }
     Ok(plain)
 }
 

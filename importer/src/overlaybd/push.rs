@@ -2,7 +2,7 @@
 
 use aenv_oci::{Digest, Hasher, Pushed, Repository, Version};
 use aenv_registry_cache::{Disk, Registry, RunConfig};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::export::{WrittenBlob, plan};
 use super::{Result, annotations};
@@ -43,7 +43,7 @@ pub async fn push(
         diff_ids.push(digest);
     }
 
-    let config = configuration(config, &diff_ids).to_string();
+    let config = crate::export::configuration(config, &diff_ids).to_string();
     let (digest, size) = (Hasher::digest(config.as_bytes()), config.len());
     repository.push_blob(&digest, config.into()).await?;
     let manifest = json!({
@@ -54,18 +54,4 @@ pub async fn push(
     });
     let digest = repository.push_manifest(version, MANIFEST_TYPE, manifest.to_string().into()).await?;
     Ok(PushedImage { digest, layers: layers.len(), bytes_uploaded })
-}
-
-fn configuration(RunConfig { env, user, workdir }: &RunConfig, diff_ids: &[Digest]) -> Value {
-    let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    json!({
-        "architecture": "amd64",
-        "os": "linux",
-        "config": {
-            "Env": env,
-            "User": user.as_deref().unwrap_or_default(),
-            "WorkingDir": workdir.as_deref().unwrap_or_default(),
-        },
-        "rootfs": { "type": "layers", "diff_ids": diff_ids },
-    })
 }

@@ -24,6 +24,24 @@ struct Run {
     env: Option<Vec<String>>,
     user: Option<String>,
     workingdir: Option<String>,
+    entrypoint: Option<Words>,
+    cmd: Option<Words>,
+}
+
+/// Docker takes a string for a list of one.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Words {
+    One(String),
+    Many(Vec<String>),
+}
+
+fn words(field: Option<Words>) -> Vec<String> {
+    match field {
+        Some(Words::One(word)) => vec![word],
+        Some(Words::Many(words)) => words,
+        None => Vec::new(),
+    }
 }
 
 #[derive(Deserialize)]
@@ -62,12 +80,14 @@ impl Configuration {
     }
 
     pub fn run_config(self) -> RunConfig {
-        let Run { env, user, workingdir } = self.config.unwrap_or_default();
+        let Run { env, user, workingdir, entrypoint, cmd } = self.config.unwrap_or_default();
         let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
         RunConfig {
             env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
             user: stated(&user).map(Into::into),
             workdir: stated(&workingdir).map(Into::into),
+            entrypoint: words(entrypoint),
+            cmd: words(cmd),
         }
     }
 }

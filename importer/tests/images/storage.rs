@@ -128,11 +128,16 @@ fn compression_is_told_from_the_bytes() {
 #[test]
 fn the_run_configuration_is_the_images_unless_overridden() {
     let mut layout = Layout::of(&[]);
-    layout.config["config"] =
-        json!({ "Env": ["A=1", "B=x=y", "A=2", "BARE"], "User": "", "WorkingDir": "/app", "Cmd": null });
+    layout.config["config"] = json!({ "Env": ["A=1", "B=x=y", "A=2", "BARE"], "User": "", "WorkingDir": "/app", "Cmd": null, "Entrypoint": "/run me" });
     layout.publish();
     let env = [("A".into(), "2".into()), ("B".into(), "x=y".into())].into();
-    let own = RunConfig { env, user: None, workdir: Some("/app".into()) };
+    let own = RunConfig {
+        env,
+        user: None,
+        workdir: Some("/app".into()),
+        entrypoint: vec!["/run me".into()],
+        cmd: Vec::new(),
+    };
     let mut rig = Rig::new();
     assert_eq!(rig.import(&layout.source()).snapshot.config, own);
     rig.options.user = Some("1000".into());

@@ -47,7 +47,12 @@ async fn a_pushed_image_is_marked_as_overlaybd_and_reads_back_in_place() {
     let (site, server) = (Site::new(), Server::start().await);
     let (node, repository, tag) = (site.node("a").await, server.repository("app"), Version::Tag("v1".into()));
     let (disk, expected) = chunked_image(&site, &node).await;
-    let run = RunConfig { env: [("A".into(), "b".into())].into(), user: Some("u".into()), workdir: None };
+    let run = RunConfig {
+        env: [("A".into(), "b".into())].into(),
+        user: Some("u".into()),
+        cmd: vec!["go".into()],
+        ..Default::default()
+    };
     let pushed = push(&node, &disk, &run, &repository, &tag).await.unwrap();
 
     let manifest = repository.manifest(&tag).await.unwrap();
@@ -57,6 +62,7 @@ async fn a_pushed_image_is_marked_as_overlaybd_and_reads_back_in_place() {
     assert!(is_overlaybd(manifest.layers()));
     assert!(manifest.layers().iter().map(|layer| layer.digest().as_ref()).eq(config.rootfs().diff_ids()));
     assert_eq!(config.config().as_ref().unwrap().env().as_deref(), Some(&["A=b".to_owned()][..]));
+    assert_eq!(config.config().as_ref().unwrap().cmd().as_ref(), Some(&run.cmd));
 
     let elsewhere = Site::new();
     let reader = elsewhere.node("a").await;

@@ -34,6 +34,11 @@ pub struct RunConfig {
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub workdir: Option<String>,
+    /// A sandbox runs neither of these. They are kept so that an export is the same image.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entrypoint: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cmd: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,8 +83,11 @@ mod tests {
     #[test]
     fn bytes_and_an_images_id_are_pinned() {
         let layer = LayerId([0xaa; 32]);
-        let config =
-            RunConfig { env: [("A".into(), "b".into())].into(), user: Some("u".into()), workdir: None };
+        let config = RunConfig {
+            env: [("A".into(), "b".into())].into(),
+            user: Some("u".into()),
+            ..Default::default()
+        };
         let mut snapshot = Snapshot::image(Disk { size: 4096, layers: vec![layer] }, config);
         let state = Blob { layer, length: 5 };
         snapshot.memory = Some(Memory { size: 8192, layers: vec![], state, machine: "m".into() });
