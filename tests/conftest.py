@@ -43,8 +43,14 @@ def path(request, host):
 
 
 @pytest.fixture(scope="session")
-def shared_node(host):
-    with Node(**settings_for("fallback", host)) as node:
+def fallback(host):
+    """The settings for QEMU on FUSE."""
+    return settings_for("fallback", host)
+
+
+@pytest.fixture(scope="session")
+def shared_node(fallback):
+    with Node(**fallback) as node:
         node.run("aenv-server", "setup")
         node.start().await_blank()
         yield node

@@ -65,6 +65,7 @@ def pause_and_measure(node, sandbox):
     node.await_durable()
     before = node.status()["store"]["bytes_stored"]
     assert sandbox.pause()
+    node.http.get(f"/sandboxes/{sandbox.sandbox_id}?wait=captured").raise_for_status()
     assert node.vmms() == [], "a pause ends the VMM"
     assert node.status()["attachments"] == []
     node.await_durable()

@@ -62,7 +62,7 @@ def test_a_new_server_adopts_running_and_paused_sandboxes(node):
     running = Sandbox.create(**PATIENT)
     running.files.write("/dev/shm/kept", "in memory")
     paused, doomed = running.fork(count=2)
-    paused.pause()
+    node.run("aenv", "pause", paused.sandbox_id)
     deadline, vmms = running.get_info().end_at, node.vmms()
 
     node.kill_server()
@@ -198,7 +198,7 @@ def test_sandboxes_end_with_a_reason_when_blockd_and_its_keeper_both_die(node):
     running = Sandbox.create(**PATIENT)
     running.files.write("kept", "yes")
     [paused] = running.fork()
-    paused.pause()
+    node.run("aenv", "pause", paused.sandbox_id)
     daemons = [pid for pid, name in node.processes().items() if name in ["aenv-blockd", "aenv-keeper"]]
     for number in [signal.SIGSTOP, signal.SIGKILL]:
         for pid in daemons:

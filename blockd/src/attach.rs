@@ -168,7 +168,7 @@ impl Daemon {
         let disks = match self.captured(id) {
             Some(captured) => captured.disks.iter().map(|layers| self.opened(layers.clone(), None)).collect(),
             None => {
-                let Snapshot { disks, memory, .. } = self.stored_snapshot(id).await?;
+                let (Snapshot { disks, memory, .. }, _hold) = self.registry.open_snapshot(id).await?;
                 let role = is_start.then_some(if memory.is_some() {
                     StackRole::ResumedDisk
                 } else {
@@ -195,7 +195,7 @@ impl Daemon {
             let role = (is_blank && layers.deltas().is_empty()).then_some(StackRole::Blank);
             (is_blank, self.opened(layers, role), machine)
         } else {
-            let Snapshot { disks, memory, .. } = self.stored_snapshot(id).await?;
+            let (Snapshot { disks, memory, .. }, _hold) = self.registry.open_snapshot(id).await?;
             let (is_blank, memory) = (disks.is_empty(), memory.ok_or(Error::Lacks(id, "memory"))?);
             let role = if is_blank { StackRole::Blank } else { StackRole::ResumedMemory };
             let (opened, state) = futures::join!(
@@ -205,15 +205,6 @@ impl Daemon {
             (is_blank, opened?, MachineState { state: state?, description: memory.machine })
         };
         Ok(OpenMemory { source: Some(id), is_blank, opened, machine: Some(machine) })
-    }
-
-    async fn stored_snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
-        if let Some(snapshot) = self.snapshots.lock().get(&id) {
-            return Ok(snapshot.clone());
-        }
-        let snapshot = self.registry.catalogue().snapshot(id).await?;
-        self.snapshots.lock().put(id, snapshot.clone());
-        Ok(snapshot)
     }
 
     /// `role` is what the layers are to a guest's start, if they are for one.

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_blockd_client::{Capture, MachineState, Refusal};
+use aenv_blockd_client::{Capture, MachineState, OnFault, Refusal};
 use aenv_registry_cache::format::Format;
-use aenv_registry_cache::{RunConfig, SnapshotId};
+use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId};
 use aenv_snapshotter::{Layers, LayersRecord, copy_private_pages};
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,11 @@ pub struct Label {
     pub id: SnapshotId,
     pub parent: Option<SnapshotId>,
     pub config: RunConfig,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether the root disk's filesystem was frozen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_clean: bool,
 }
 
 /// A snapshot that is on this node and not yet in the store.
@@ -50,6 +55,8 @@ pub struct Captured {
 
 impl Captured {
     pub fn new(label: Label, disks: Vec<Layers>, memory: Option<(Layers, MachineState)>) -> Self {
+        let top = disks.first().and_then(|root| root.deltas().last());
+        top.filter(|_| label.is_clean).inspect(|delta| delta.mark_clean());
         let (hurry, released, outcome) = Default::default();
         Self { label, disks, memory, recent: Vec::new(), hurry, released, outcome }
     }
@@ -73,7 +80,7 @@ impl Daemon {
     }
 
     pub async fn capture(self: &Arc<Self>, request: Capture) -> Result<()> {
-        let Capture { owner, id, parent, config, memory } = request;
+        let Capture { owner, id, parent, config, memory, is_clean, checkpoint } = request;
         let _turn = self.lock_owner(&owner).await;
         if self.captured(id).is_some() {
             return Ok(());
@@ -105,14 +112,21 @@ impl Daemon {
         let mut sealed = join_all(attachment.seal(self, &devices)?).await;
         let memory = memory.and_then(|request| Some((sealed.pop()?, request.machine)));
         let recent = attachment.disks.iter().map(|disk| disk.device.volume.take_recent()).collect();
-        let captured = Captured { recent, ..Captured::new(Label { id, parent, config }, sealed, memory) };
+        let captured = Captured {
+            recent,
+            ..Captured::new(Label { id, parent, config, checkpoint, is_clean }, sealed, memory)
+        };
         let record = CaptureRecord {
             boot_id: self.boot_id.clone(),
             label: captured.label.clone(),
             disks: captured.disks.iter().map(Layers::record).collect(),
             memory: captured.memory.as_ref().map(|(layers, machine)| (layers.record(), machine.clone())),
         };
-        CAPTURE.write_file(&self.capture_path(id), &record).map_err(Error::file(self.capture_path(id)))?;
+        self.keep(id, attachment.on_fault == OnFault::Hold)?;
+        if let Err(error) = CAPTURE.write_file(&self.capture_path(id), &record) {
+            self.stop_keeping(id)?;
+            return Err(Error::file(self.capture_path(id))(error));
+        }
         self.start_upload(captured);
         Ok(())
     }

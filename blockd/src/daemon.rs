@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_blockd_client::protocol::AttachmentStatus;
 use aenv_blockd_client::{Fault, OnFault, Status, Subject};
-use aenv_registry_cache::{Registry, Snapshot, SnapshotId, describe};
+use aenv_registry_cache::{MemberId, Registry, SnapshotId, describe};
 use aenv_settings::{FrontEndChoice, Settings};
 use aenv_snapshotter::Scratch;
 use lru::LruCache;
@@ -19,6 +19,7 @@ use crate::device::FaultPolicy;
 use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
+use crate::membership::Kept;
 use crate::ublk::{self, Ublk};
 
 const COLLECT_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,6 +48,7 @@ impl FrontEnd {
 pub struct Daemon {
     pub settings: Settings,
     pub folder: Folder,
+    pub id: MemberId,
     /// Records from another boot may have lost writes that were not synced.
     pub boot_id: String,
     pub registry: Registry,
@@ -60,8 +62,7 @@ pub struct Daemon {
     pub memory_files: Mutex<HashMap<SnapshotId, Weak<MemoryFile>>>,
     /// Blanks' memory files stay while unused, so that the next start finds their pages in the host's cache.
     pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
-    /// Records from the store, which never change.
-    pub snapshots: Mutex<LruCache<SnapshotId, Snapshot>>,
+    pub kept: Mutex<HashMap<SnapshotId, Kept>>,
     pub uploads: Semaphore,
     pub faults: watch::Sender<()>,
     /// Told when a write finds the disk full.
@@ -137,8 +138,12 @@ impl Daemon {
             writable: attachment.disks.iter().any(|disk| disk.device.volume.is_writable()),
         };
         let pending_snapshots = self.captures.lock().keys().copied().collect();
+        let kept_snapshots =
+            self.kept.lock().iter().filter(|(_, it)| it.is_guests).map(|(id, _)| *id).collect();
         Status {
             pid: std::process::id(),
+            node: self.id,
+            kept_snapshots,
             front_end: self.front_end.name().into(),
             front_end_reason: self.front_end.reason.clone(),
             store_url: self.settings.store.clone(),

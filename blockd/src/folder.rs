@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 
 const ATTACHMENTS: &str = "attachments";
 const CAPTURES: &str = "captures";
+const KEPT: &str = "snapshots";
 const MOUNT: &str = "devices";
 /// A daemon that was killed holds the lock until the kernel has torn down its rings.
 const LOCK_WAIT: Duration = Duration::from_secs(20);
@@ -25,7 +26,7 @@ impl Folder {
         let open = || {
             home.create_private(&home.blockd())?;
             let path = home.blockd().canonicalize()?;
-            [ATTACHMENTS, CAPTURES].iter().try_for_each(|name| fs::create_dir_all(path.join(name)))?;
+            [ATTACHMENTS, CAPTURES, KEPT].iter().try_for_each(|name| fs::create_dir_all(path.join(name)))?;
             Ok((File::create(path.join("lock"))?, path))
         };
         let (lock, path) = open().map_err(Error::file(home.blockd()))?;
@@ -62,6 +63,14 @@ impl Folder {
 
     pub fn captures(&self) -> PathBuf {
         self.path.join(CAPTURES)
+    }
+
+    pub fn kept(&self) -> PathBuf {
+        self.path.join(KEPT)
+    }
+
+    pub fn identity(&self) -> PathBuf {
+        self.path.join("node")
     }
 
     pub fn mount(&self) -> PathBuf {

@@ -17,6 +17,7 @@ mod device;
 mod error;
 mod folder;
 mod fuse;
+mod membership;
 mod recovery;
 mod serve;
 mod thread;
@@ -100,5 +101,11 @@ async fn reset(settings: &Settings) -> anyhow::Result<()> {
     let folder = Folder::lock(&settings.home).await?;
     ublk::remove_others(folder.ublk_tag(), Vec::new()).await?;
     fuse::shut_down(&folder)?;
-    Ok(folder.clear_attachments()?)
+    folder.clear_attachments()?;
+    if let Err(error) = membership::rest(settings, &folder).await {
+        eprintln!(
+            "aenv-blockd: garbage collection will wait for this node until a reset reaches the store: {error:#}"
+        );
+    }
+    Ok(())
 }

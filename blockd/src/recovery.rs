@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_overlaybd::WritableError;
+use aenv_registry_cache::Error::Missing;
 use aenv_registry_cache::format::Format;
-use aenv_registry_cache::{Cache, Registry, SnapshotId, Store, describe};
+use aenv_registry_cache::{Cache, Registry, SnapshotId, Store, describe, gc};
 use aenv_settings::Settings;
 use aenv_snapshotter::{Layers, Scratch, Volume};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -26,11 +27,11 @@ use crate::device::{Device, Role};
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::fuse::Fuse;
+use crate::membership;
 use crate::ublk::{self, Ublk};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const BLANK_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
-const SNAPSHOT_RECORDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const LABELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Each upload compresses on up to three threads; more would take the CPU from guests.
 const CONCURRENT_UPLOADS: usize = 2;
@@ -39,6 +40,7 @@ const CONCURRENT_RECOVERIES: usize = 32;
 pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     let cache = Cache::open(&folder.cache(), settings.cache_size)?.keeping_records_in(&folder.kept_records());
     let daemon = Arc::new(Daemon {
+        id: membership::identity(&folder)?,
         boot_id: std::fs::read_to_string(BOOT_ID).map_err(Error::file(BOOT_ID))?.trim().into(),
         registry: Registry::new(Store::open(&settings.store).await?, Some(cache)),
         scratch: Scratch::new(&folder.deltas())?,
@@ -51,7 +53,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         captures: Mutex::default(),
         memory_files: Mutex::default(),
         blank_files: Mutex::new(LruCache::new(BLANK_FILES)),
-        snapshots: Mutex::new(LruCache::new(SNAPSHOT_RECORDS)),
+        kept: Mutex::default(),
         uploads: Semaphore::new(CONCURRENT_UPLOADS),
         faults: Default::default(),
         disk_full: Arc::default(),
@@ -59,9 +61,11 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         owner_locks: Mutex::default(),
     });
 
-    let captures = load_all(&daemon.folder.captures(), CAPTURE, |record| daemon.open_capture(record)).await?;
+    let captures =
+        load_all(&daemon, &daemon.folder.captures(), CAPTURE, |record| daemon.open_capture(record)).await?;
     let attachments =
-        load_all(&daemon.folder.attachments(), ATTACHMENT, |record| daemon.open_attachment(record)).await?;
+        load_all(&daemon, &daemon.folder.attachments(), ATTACHMENT, |record| daemon.open_attachment(record))
+            .await?;
     daemon.scratch.remove_unopened()?;
     let ublk_ids =
         attachments.iter().flat_map(|it| &it.disks).filter_map(|disk| Some(disk.ublk.as_ref()?.id));
@@ -71,6 +75,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     let (recovered, pending) = (attachments.len(), captures.len());
     tracing::info!(front_end = daemon.front_end.name(), reason, recovered, pending, "aenv-blockd is serving");
     daemon.attachments.lock().extend(attachments.into_iter().map(|it| (it.owner.clone(), Arc::new(it))));
+    daemon.join()?;
     captures.into_iter().for_each(|captured| daemon.start_upload(captured));
     // Last, since a request for a file that is not back yet would get an error.
     daemon.fuse.serve()?;
@@ -82,6 +87,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
 
 /// Opens each record of a folder. `open` gives `None` for one that a reboot has made worthless.
 async fn load_all<R: DeserializeOwned, T, F: Future<Output = Result<Option<T>>>>(
+    daemon: &Daemon,
     records: &Path,
     format: Format,
     open: impl Fn(R) -> F,
@@ -97,6 +103,11 @@ async fn load_all<R: DeserializeOwned, T, F: Future<Output = Result<Option<T>>>>
             Ok(Some(value)) => return Ok(Some(value)),
             Ok(None) => "it was not synced before the machine restarted".into(),
             Err(error) if is_lost(&error) => describe(&error),
+            Err(error @ Error::Volume(aenv_snapshotter::Error::Store(Missing { .. })))
+                if gc::is_fenced(daemon.registry.store(), daemon.id).await? =>
+            {
+                format!("this node was fenced, and {}", describe(&error))
+            }
             Err(error) => return Err(error),
         };
         tracing::warn!(path = %path.display(), why, "a record is dropped");

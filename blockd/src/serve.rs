@@ -120,7 +120,7 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::Attach(attach) => reply(daemon.attach(attach).await?),
         Request::Detach { owner } => reply(daemon.detach(&owner).await?),
         Request::Capture(capture) => reply(daemon.capture(capture).await?),
-        Request::AwaitDurable { snapshot } => reply(daemon.await_durable(snapshot).await?),
+        Request::AwaitDurable { snapshot, hurry } => reply(daemon.await_durable(snapshot, hurry).await?),
         Request::Release { snapshot } => reply(daemon.release(snapshot)?),
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
         Request::Status => reply(daemon.status()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_blockd_client::Refusal;
-use aenv_registry_cache::{Disk, Memory, Snapshot, SnapshotId, describe};
+use aenv_registry_cache::{Checkpoint, Disk, Memory, Snapshot, SnapshotId, describe};
 use aenv_snapshotter::{Content, DiskBlocks};
 
 use crate::capture::{Captured, Label};
@@ -27,10 +27,12 @@ impl Daemon {
         tokio::spawn(async move { daemon.see_through(&captured).await });
     }
 
-    pub async fn await_durable(&self, id: SnapshotId) -> Result<(), Refusal> {
+    pub async fn await_durable(&self, id: SnapshotId, hurry: bool) -> Result<(), Refusal> {
         if let Some(captured) = self.captured(id) {
             let mut outcome = captured.outcome.subscribe();
-            captured.hurry.notify_one();
+            if hurry {
+                captured.hurry.notify_one();
+            }
             let was_durable = matches!(*outcome.borrow_and_update(), Some(Ok(())));
             drop(captured);
             if was_durable || outcome.changed().await.is_ok() {
@@ -40,21 +42,20 @@ impl Daemon {
         Ok(self.registry.catalogue().snapshot(id).await.map(drop).map_err(Error::from)?)
     }
 
-    pub fn release(self: &Arc<Self>, id: SnapshotId) -> Result<()> {
-        match self.captured(id) {
-            Some(captured) => {
-                self.forget(id)?;
-                captured.released.cancel();
-            }
-            None => self.unpublish(id),
+    pub fn release(&self, id: SnapshotId) -> Result<()> {
+        if let Some(captured) = self.captured(id) {
+            self.forget(id)?;
+            captured.released.cancel();
         }
-        Ok(())
+        self.stop_keeping(id)
     }
 
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
         let id = captured.label.id;
         let (daemon, to_sync) = (self.clone(), captured.clone());
-        if let Err(error) = blocking(move || daemon.sync(&to_sync)).await {
+        if let Err(error) = blocking(move || daemon.sync(&to_sync)).await
+            && !captured.released.is_cancelled()
+        {
             tracing::warn!(%id, error = describe(&error), "a capture would not survive a power cut");
         }
 
@@ -71,9 +72,6 @@ impl Daemon {
             tracing::warn!(%id, %error, "a snapshot is not durable yet");
             delay = (delay * 2).clamp(RETRY_DELAYS.start, RETRY_DELAYS.end);
         }
-        if captured.released.is_cancelled() {
-            self.unpublish(id);
-        }
         if let Err(error) = self.forget(id) {
             tracing::warn!(%id, error = describe(&error), "a capture's record stays until the next start");
         }
@@ -85,13 +83,16 @@ impl Daemon {
         if captured.released.is_cancelled() {
             return Ok(());
         }
-        folder::sync(&record)?;
+        for path in [self.kept_path(captured.label.id), self.folder.kept(), record] {
+            folder::sync(&path)?;
+        }
         folder::sync(&self.folder.captures())?;
         File::create(&marker).map_err(Error::file(marker))?;
         folder::sync(&self.folder.captures())
     }
 
     async fn upload(self: &Arc<Self>, captured: &Arc<Captured>) -> Result<()> {
+        self.registry.join().await?;
         // Without a permit, so that a slow registry holds up only the snapshots that need it.
         for layers in &captured.disks {
             layers.verify(&self.registry).await?;
@@ -125,11 +126,11 @@ impl Daemon {
                 Some(Memory { size, layers: stack.layer_ids(), state, machine: machine.description.clone() });
         }
 
-        let Label { id, parent, config } = captured.label.clone();
+        let Label { id, parent, config, checkpoint, .. } = captured.label.clone();
         if !captured.released.is_cancelled() {
-            let snapshot = Snapshot { id, parent, disks, config, memory };
-            self.registry.catalogue().put_snapshot(&snapshot).await?;
-            self.snapshots.lock().put(id, snapshot);
+            let checkpoint =
+                checkpoint.map(|it| Checkpoint { added_bytes: Some(disk_bytes + memory_bytes), ..it });
+            self.registry.put_own(&Snapshot { id, parent, disks, config, memory, checkpoint }).await?;
             tracing::info!(%id, disk_bytes, memory_bytes, "a snapshot is durable");
         }
         let daemon = self.clone();
@@ -155,16 +156,5 @@ impl Daemon {
         folder::remove(&self.capture_path(id))?;
         self.captures.lock().remove(&id);
         Ok(())
-    }
-
-    /// Best effort, so that ending a sandbox never waits for the store. Nothing names a record left behind.
-    fn unpublish(self: &Arc<Self>, id: SnapshotId) {
-        self.snapshots.lock().pop(&id);
-        let catalogue = self.registry.catalogue();
-        tokio::spawn(async move {
-            if let Err(error) = catalogue.delete_snapshot(id).await {
-                tracing::warn!(%id, %error, "a released snapshot's record stays in the store");
-            }
-        });
     }
 }

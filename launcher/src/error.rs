@@ -15,8 +15,16 @@ pub enum Error {
     Paused(String),
     #[error("{0}")]
     Invalid(String),
-    #[error("the snapshot was made by {made_by}, and this node runs {here}")]
+    #[error(
+        "the snapshot was made by {made_by}, and this node runs {here}; with `memory: false` it starts from its disk alone, as after a power cut"
+    )]
     Incompatible { made_by: String, here: String },
+    #[error("the sandbox {0} is running, so it has no pause to wait for")]
+    Resumed(String),
+    #[error("it lacks {missing_mib} MiB of memory for another, after reclaiming and parking what it could")]
+    NoMemory { missing_mib: u64 },
+    #[error("the deed of the sandbox {id} cannot be read; a newer aenv may have written it")]
+    Deed { id: String, source: serde_json::Error },
     #[error("the guest's agent does not answer")]
     Unresponsive(#[source] aenv_vmm::GuestError),
     #[error("storage failed: {0}")]

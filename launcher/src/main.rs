@@ -7,11 +7,13 @@
 //! those tasks share, and `commands` has what a person runs.
 
 mod api;
+mod collection;
 mod commands;
 mod error;
 mod host;
 mod importer;
 mod key;
+mod memory;
 mod node;
 mod sandbox;
 

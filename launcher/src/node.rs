@@ -5,19 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_blockd_client::{Client, Fault, Subject};
-use aenv_registry_cache::{Catalogue, SnapshotId, describe};
+use aenv_registry_cache::{Catalogue, Holder, SnapshotId, describe};
+use aenv_settings::ServerSettings;
 use aenv_vmm::{Shape, SlotPool, Vmm};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 use crate::host::GuestImage;
+use crate::memory::Memory;
+use crate::sandbox::deeds::Deeds;
 
 /// Restores that run at once, for each core. More would only make each miss its time limit.
 const STARTS_PER_CORE: usize = 4;
 
 pub struct Node {
     pub catalogue: Catalogue,
+    pub deeds: Deeds,
     pub blockd: Client,
+    pub memory: Memory,
     pub vmm: Arc<dyn Vmm>,
     pub slots: SlotPool,
     pub guest_image: GuestImage,
@@ -30,17 +35,20 @@ pub struct Node {
 impl Node {
     pub fn new(
         catalogue: Catalogue,
+        me: Holder,
         blockd: Client,
         vmm: Arc<dyn Vmm>,
         slots: SlotPool,
         guest_image: GuestImage,
-        start_limit: Duration,
+        settings: &ServerSettings,
     ) -> Self {
         let (report, faults) = watch::channel(Vec::new());
         tokio::spawn(watch_faults(blockd.clone(), report));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let starts = Semaphore::new(cores * STARTS_PER_CORE);
         Self {
+            deeds: Deeds::new(catalogue.clone(), me),
+            memory: Memory::new(settings.memory_limit),
             catalogue,
             blockd,
             vmm,
@@ -48,8 +56,15 @@ impl Node {
             guest_image,
             blanks: Mutex::default(),
             starts,
-            start_limit,
+            start_limit: settings.start_limit,
             faults,
+        }
+    }
+
+    /// Gives up a capture. If blockd cannot be told, the next server does that.
+    pub async fn release(&self, id: SnapshotId) {
+        if let Err(error) = self.blockd.release(id).await {
+            tracing::warn!(%id, error = describe(&error), "a snapshot that nothing needs stays");
         }
     }
 

@@ -20,6 +20,8 @@ pub enum Error {
     UnknownName(String),
     #[error("the snapshot {0} does not exist")]
     UnknownSnapshot(SnapshotId),
+    #[error("{0} is not a snapshot that was taken of a sandbox; an image goes when its names are deleted")]
+    NoCheckpoint(SnapshotId),
     #[error("{length} bytes at {offset} are not whole blocks inside a disk of {disk_size} bytes")]
     OutOfRange { offset: u64, length: u64, disk_size: u64 },
 

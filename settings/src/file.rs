@@ -18,6 +18,9 @@ pub struct Values {
     pub api_key: Option<String>,
     pub vmm: Option<VmmChoice>,
     pub start_seconds: Option<u64>,
+    pub park_seconds: Option<u32>,
+    pub memory_limit: Option<Size>,
+    pub gc_interval: Option<String>,
     pub assets: Option<PathBuf>,
 }
 

@@ -28,6 +28,7 @@ const DEFAULT_ASSETS: &str = "/var/cache/aenv";
 const DEFAULT_API_ADDR: &str = "127.0.0.1:8000";
 const DEFAULT_CACHE_SIZE: u64 = 10 << 30;
 const MIN_CACHE_SIZE: u64 = 8 << 20;
+const MIN_MEMORY_LIMIT: u64 = 64 << 20;
 const DEFAULT_STALL_SECONDS: u64 = 120;
 /// Inside the 60 seconds that E2B's clients wait, so that they hear the cause.
 const DEFAULT_START_SECONDS: u64 = 50;
@@ -42,6 +43,10 @@ pub enum SettingsError {
     CacheSize(String),
     #[error("the cache size {0:?} is below the least that works, 8MiB")]
     CacheTooSmall(String),
+    #[error("the memory limit {0:?} is not a size of 64MiB or more, with its unit")]
+    MemoryLimit(String),
+    #[error("the interval of garbage collection is not valid: {0}")]
+    GcInterval(String),
     #[error("the API address {0:?} is not a host and port, such as 127.0.0.1:8000")]
     ApiAddr(String),
     #[error("cannot make {path} absolute")]
@@ -110,6 +115,15 @@ pub struct ServerArgs {
     /// How long a restored guest may take to answer [default: 50]
     #[arg(long, global = true, env = "AENV_START_SECONDS", value_name = "SECONDS")]
     pub start_seconds: Option<u64>,
+    /// Park a sandbox that has been idle for this long, unless its create says otherwise [default: never]
+    #[arg(long, global = true, env = "AENV_PARK_SECONDS", value_name = "SECONDS")]
+    pub park_seconds: Option<u32>,
+    /// The most memory that all VMs together may really hold [default: what the host has]
+    #[arg(long, global = true, env = "AENV_MEMORY_LIMIT", value_name = "SIZE")]
+    pub memory_limit: Option<String>,
+    /// Collect the store's garbage this often, such as 6h [default: never]
+    #[arg(long, global = true, env = "AENV_GC_INTERVAL", value_name = "DURATION")]
+    pub gc_interval: Option<String>,
     /// The guest kernel and other files made once per machine [default: /var/cache/aenv]
     #[arg(long, global = true, env = "AENV_ASSETS", value_name = "DIR")]
     pub assets: Option<PathBuf>,
@@ -131,6 +145,9 @@ pub struct ServerSettings {
     pub api_key: Option<String>,
     pub vmm: VmmChoice,
     pub start_limit: Duration,
+    pub park_seconds: Option<u32>,
+    pub memory_limit: Option<u64>,
+    pub gc_interval: Option<Duration>,
     pub assets: PathBuf,
 }
 
@@ -167,6 +184,8 @@ impl ServerArgs {
         let file = shared.read_file()?;
         let address = first_given(&self.api_addr, file.api_addr).unwrap_or_else(|| DEFAULT_API_ADDR.into());
         let resolved = address.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+        let memory_limit = first_given(&self.memory_limit, file.memory_limit.map(file::Size::into_text));
+        let gc_interval = first_given(&self.gc_interval, file.gc_interval).map(|text| parse_duration(&text));
         Ok(ServerSettings {
             api_addr: resolved.ok_or(SettingsError::ApiAddr(address))?,
             api_key: first_given(&self.api_key, file.api_key),
@@ -174,6 +193,12 @@ impl ServerArgs {
             start_limit: Duration::from_secs(
                 self.start_seconds.or(file.start_seconds).unwrap_or(DEFAULT_START_SECONDS),
             ),
+            park_seconds: self.park_seconds.or(file.park_seconds).filter(|&seconds| seconds > 0),
+            memory_limit: memory_limit.map(parse_memory_limit).transpose()?,
+            gc_interval: gc_interval
+                .transpose()
+                .map_err(SettingsError::GcInterval)?
+                .filter(|it| !it.is_zero()),
             assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
         })
     }
@@ -241,6 +266,13 @@ pub fn parse_cache_size(text: String) -> Result<u64, SettingsError> {
         Ok(ByteSize(size)) if size >= MIN_CACHE_SIZE => Ok(size),
         Ok(_) => Err(SettingsError::CacheTooSmall(text)),
         Err(_) => Err(SettingsError::CacheSize(text)),
+    }
+}
+
+fn parse_memory_limit(text: String) -> Result<u64, SettingsError> {
+    match text.parse::<ByteSize>() {
+        Ok(ByteSize(size)) if size >= MIN_MEMORY_LIMIT => Ok(size),
+        _ => Err(SettingsError::MemoryLimit(text)),
     }
 }
 

@@ -56,21 +56,38 @@ impl DiskBlocks {
     }
 }
 
-/// Returns `None` if the delta changes nothing. It blocks.
+/// What became of a delta.
+pub(crate) struct Converted {
+    pub layer: Arc<Layer>,
+    pub stats: WriteStats,
+    /// Whether it hides stored blocks because they are free.
+    pub has_trimmed: bool,
+}
+
+/// `free` is ascending, and is to read as zeros. Returns `None` if the delta changes nothing. It blocks.
 pub(crate) fn to_layer(
     registry: &Registry,
     below: &Stack,
     delta: &Delta,
     content: &Content,
-) -> Result<Option<(Arc<Layer>, WriteStats)>> {
+    free: &[Range<u64>],
+) -> Result<Option<Converted>> {
     let size = delta.layer.disk_size();
     let writer = match content {
         Content::Disk => registry.layer_writer(size, Some(below)),
         Content::Memory(_) => registry.layer_writer(size, Some(below)).without_store_search(),
     };
+    // A first layer is a blank's, which all sandboxes share.
+    let writer = if below.layers().is_empty() { writer } else { writer.mergeable() };
     let mut conversion = Conversion { writer, below, content, changed: false };
+    free.iter().try_for_each(|range| conversion.zero(range.clone()))?;
+    let has_trimmed = conversion.changed;
+
+    let starts = [0].into_iter().chain(free.iter().map(|range| range.end));
+    let in_use =
+        starts.zip(free.iter().map(|range| range.start).chain([size])).filter(|(start, end)| start < end);
     let (mut new, mut old) = (vec![0; STRIDE], vec![0; STRIDE]);
-    for run in delta.layer.runs(0..size) {
+    for run in in_use.flat_map(|(start, end)| delta.layer.runs(start..end)) {
         match run.value {
             BlockState::Untouched => {}
             BlockState::Zero => conversion.zero(run.start..run.end())?,
@@ -87,7 +104,8 @@ pub(crate) fn to_layer(
             }
         }
     }
-    Ok(conversion.changed.then(|| conversion.writer.finish()).transpose()?)
+    let finished = conversion.changed.then(|| conversion.writer.finish()).transpose()?;
+    Ok(finished.map(|(layer, stats)| Converted { layer, stats, has_trimmed }))
 }
 
 struct Conversion<'a> {

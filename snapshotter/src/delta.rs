@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Release};
+use std::sync::{Arc, OnceLock};
 
 use aenv_overlaybd::WritableLayer;
 use aenv_registry_cache::Stack;
@@ -23,13 +23,22 @@ pub struct Delta {
     pub(crate) layer: WritableLayer,
     /// Writes that have begun and not ended. A seal waits for them.
     pub(crate) writers: AtomicUsize,
+    pub(crate) is_clean: AtomicBool,
     /// Once it is stored: a stack that reads the same as this delta with everything under it.
     pub(crate) stored: OnceCell<Arc<Stack>>,
+    /// What it was stored on. Records that name this delta name those layers too, though a merge may not.
+    pub(crate) below: OnceLock<Arc<Stack>>,
 }
 
 impl Delta {
     pub fn id(&self) -> DeltaId {
         self.id
+    }
+
+    /// Says that it was sealed while its filesystem was clean. Storing it then turns the blocks that are free
+    /// into zeros, as `fstrim` would have at that moment.
+    pub fn mark_clean(&self) {
+        self.is_clean.store(true, Release);
     }
 
     pub fn is_stored(&self) -> bool {
@@ -101,7 +110,14 @@ impl Scratch {
     }
 
     fn hold(open: &mut HashMap<DeltaId, Arc<Delta>>, id: DeltaId, layer: WritableLayer) -> Arc<Delta> {
-        let delta = Arc::new(Delta { id, layer, writers: AtomicUsize::new(0), stored: OnceCell::new() });
+        let delta = Arc::new(Delta {
+            id,
+            layer,
+            writers: 0.into(),
+            is_clean: false.into(),
+            stored: OnceCell::new(),
+            below: OnceLock::new(),
+        });
         open.insert(id, delta.clone());
         delta
     }

@@ -3,13 +3,15 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use aenv_overlaybd::{BlockState, WritableLayer};
 use aenv_registry_cache::{CacheRead, LayerId, Registry, Stack, WriteStats};
 use serde::{Deserialize, Serialize};
 
-use crate::convert::{self, Content};
-use crate::{Delta, DeltaId, Result, Scratch};
+use crate::convert::{self, Content, Converted};
+use crate::merge::{self, Urge};
+use crate::{Delta, DeltaId, Result, Scratch, free_blocks};
 
 /// What has to be written down to open the same [`Layers`] in another process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,19 +98,37 @@ impl Layers {
         // First, since blocks that equal those below are dropped, and an origin's word for these will not do.
         let mut total = WriteStats { bytes_stored: registry.verify(&base).await?, ..WriteStats::default() };
         for delta in deltas {
-            let store = async || -> Result<Arc<Stack>> {
-                let job = (registry.clone(), base.clone(), delta.clone(), content.clone());
-                let task =
-                    tokio::task::spawn_blocking(move || convert::to_layer(&job.0, &job.1, &job.2, &job.3));
-                let Some((layer, stats)) = task.await.map_err(aenv_registry_cache::Error::from)?? else {
-                    return Ok(base.clone());
-                };
-                total += stats;
-                Ok(registry.open_stack(&[base.layer_ids(), vec![layer.id()]].concat()).await?)
-            };
-            base = delta.stored.get_or_try_init(store).await?.clone();
+            delta.below.get_or_init(|| base.clone());
+            let step = Self { size: self.size, base, deltas: vec![delta.clone()] };
+            base = delta
+                .stored
+                .get_or_try_init(|| step.store_step(registry, content, &mut total))
+                .await?
+                .clone();
         }
         Ok((base, total))
+    }
+
+    /// Stores its one delta.
+    async fn store_step(
+        self,
+        registry: &Registry,
+        content: &Content,
+        total: &mut WriteStats,
+    ) -> Result<Arc<Stack>> {
+        let free =
+            if self.deltas[0].is_clean.load(Acquire) { free_blocks::of(&self).await? } else { Vec::new() };
+        let (base, writer, content) = (self.base.clone(), registry.clone(), content.clone());
+        let convert = move || convert::to_layer(&writer, &self.base, &self.deltas[0], &content, &free);
+        let converted =
+            tokio::task::spawn_blocking(convert).await.map_err(aenv_registry_cache::Error::from)??;
+        let Some(Converted { layer, stats, has_trimmed }) = converted else { return Ok(base) };
+        *total += stats;
+        let stack = registry.open_stack(&[base.layer_ids(), vec![layer.id()]].concat()).await?;
+        let (stack, stats) =
+            merge::shorten(registry, stack, if has_trimmed { Urge::All } else { Urge::AsDue }).await?;
+        *total += stats;
+        Ok(stack)
     }
 
     /// The same bytes, without the deltas that have been stored meanwhile.

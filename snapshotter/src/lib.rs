@@ -14,7 +14,9 @@
 
 mod convert;
 mod delta;
+mod free_blocks;
 mod layers;
+mod merge;
 mod process_pages;
 mod volume;
 

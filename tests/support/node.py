@@ -45,6 +45,9 @@ class Node:
     def store(self):
         return self.env.get("AENV_STORE", f"file://{self.home}/store")
 
+    def program(self, name):
+        return PROGRAMS / name
+
     def run(self, program, *arguments, check=True, env=None, **options):
         command = [PROGRAMS / program, *map(str, arguments)]
         options.setdefault("input", "")
@@ -91,7 +94,17 @@ class Node:
         eventually(lambda: "the blank is ready" in self.log.read_text(), "there is a blank", seconds=600)
 
     def await_durable(self):
-        eventually(lambda: not self.status()["pending_snapshots"], "all snapshots are durable", seconds=600)
+        def is_durable():
+            paused = (
+                self.http.get("/v2/sandboxes?state=paused").json()
+                if self.server and self.server.poll() is None
+                else []
+            )
+            return (
+                all(it["durability"] == "durable" for it in paused) and not self.status()["pending_snapshots"]
+            )
+
+        eventually(is_durable, "all snapshots are durable", seconds=600)
 
     def kill_server(self):
         self.server.kill()
@@ -149,7 +162,14 @@ class Node:
         assert self.http.get("/v2/sandboxes").json() == []
         eventually(lambda: not self.status()["attachments"], "no device is attached")
         assert len(self.mounts()) == 1
-        for folder in ["server/sandboxes", "blockd/attachments", "blockd/captures", "blockd/deltas"]:
+        for folder in [
+            "server/sandboxes",
+            "server/snapshots",
+            "blockd/snapshots",
+            "blockd/attachments",
+            "blockd/captures",
+            "blockd/deltas",
+        ]:
             eventually(lambda folder=folder: not any((self.home / folder).iterdir()), f"{folder} is empty")
         assert [path for path in (self.home / "server/slots").rglob("*") if not path.is_dir()] == []
         # Blanks' memory files are pooled.

@@ -51,3 +51,26 @@ def minio():
         finally:
             server.kill()
             server.wait()
+
+
+def request(settings, method, target):
+    """A signed request, for what aenv itself never asks."""
+    login = f"{settings['AWS_ACCESS_KEY_ID']}:{settings['AWS_SECRET_ACCESS_KEY']}"
+    command = [
+        "curl",
+        "-sf",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        f"aws:amz:{settings['AWS_REGION']}:s3",
+        "-u",
+        login,
+    ]
+    command += [
+        "-H",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+        "-X",
+        method,
+        settings["AWS_ENDPOINT_URL"] + target,
+    ]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -46,13 +46,15 @@ impl Client {
 
         let id = SnapshotId::random();
         let (parent, config) = (Some(parent.id), parent.config);
-        self.capture(Capture { owner: owner.clone(), id, parent, config, memory: None }).await?;
-        if let Err(error) = self.await_durable(id).await {
-            // Or blockd would go on storing a snapshot that nothing will name. The disk keeps the writes.
-            self.release(id).await.ok();
-            return Err(error);
-        }
-        catalogue.set_name(name, id).await?;
+        let (memory, is_clean, checkpoint) = (None, false, None);
+        self.capture(Capture { owner: owner.clone(), id, parent, config, memory, is_clean, checkpoint })
+            .await?;
+        let publish = async {
+            self.await_durable(id).await?;
+            Ok::<_, Error>(catalogue.set_name(name, id).await?)
+        };
+        // Also after a failure, or blockd would keep a snapshot that nothing will name. The disk has the writes.
+        publish.await.and(self.release(id).await)?;
         // A block device is not removed while it is open.
         drop(claim);
         self.detach(&owner).await.map(|()| id)

@@ -90,10 +90,16 @@ impl Client {
 
     /// Hurries a capture's upload and waits for it. It fails if an attempt does; the attempts go on.
     pub async fn await_durable(&self, snapshot: SnapshotId) -> Result<(), Error> {
-        self.call(Request::AwaitDurable { snapshot }).await
+        self.call(Request::AwaitDurable { snapshot, hurry: true }).await
     }
 
-    /// Gives up a snapshot that was captured here. Devices that were attached from it are not affected.
+    /// The same, but the upload takes its own time.
+    pub async fn follow_upload(&self, snapshot: SnapshotId) -> Result<(), Error> {
+        self.call(Request::AwaitDurable { snapshot, hurry: false }).await
+    }
+
+    /// Stops keeping, and uploading, a snapshot that was captured here. Devices that were attached from it
+    /// are not affected, and it stays in the store if a name or a deed leads to it.
     pub async fn release(&self, snapshot: SnapshotId) -> Result<(), Error> {
         self.call(Request::Release { snapshot }).await
     }

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use aenv_registry_cache::{CacheStats, RunConfig, SnapshotId, StoreStats};
+use aenv_registry_cache::{CacheStats, Checkpoint, MemberId, RunConfig, SnapshotId, StoreStats};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Job, Progress};
@@ -30,7 +30,7 @@ pub enum Request {
     Attach(Attach),
     Detach { owner: String },
     Capture(Capture),
-    AwaitDurable { snapshot: SnapshotId },
+    AwaitDurable { snapshot: SnapshotId, hurry: bool },
     Release { snapshot: SnapshotId },
     AwaitFaults { known: Vec<Fault> },
     Status,
@@ -129,7 +129,7 @@ pub struct MachineState {
 }
 
 /// Makes a snapshot of an owner's devices. It can be attached as soon as this is answered, and is uploaded
-/// in the background.
+/// in the background. This node keeps it from being collected until it is released.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Capture {
     pub owner: String,
@@ -137,6 +137,9 @@ pub struct Capture {
     pub parent: Option<SnapshotId>,
     pub config: RunConfig,
     pub memory: Option<MemoryCapture>,
+    /// The root disk's filesystem is frozen, so its free blocks need not be kept.
+    pub is_clean: bool,
+    pub checkpoint: Option<Checkpoint>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -164,6 +167,8 @@ pub enum Subject {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub pid: u32,
+    /// This node's ID in the store.
+    pub node: MemberId,
     /// `ublk` or `fuse`.
     pub front_end: String,
     pub front_end_reason: String,
@@ -178,6 +183,8 @@ pub struct Status {
     pub not_durable_bytes: u64,
     /// Captures that are not durable yet.
     pub pending_snapshots: Vec<SnapshotId>,
+    /// Captures of guests that have not been released.
+    pub kept_snapshots: Vec<SnapshotId>,
     pub attachments: Vec<AttachmentStatus>,
 }
 

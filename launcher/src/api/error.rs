@@ -22,6 +22,11 @@ impl ApiError {
         Self { code: status.as_u16(), message: message.into() }
     }
 
+    /// Says first what did happen.
+    pub fn because(self, what: &str) -> Self {
+        Self { message: format!("{what}: {}", self.message), ..self }
+    }
+
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
@@ -30,7 +35,7 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         use aenv_blockd_client::Error::Refused;
-        use aenv_registry_cache::Error::{Name, Unavailable, UnknownName};
+        use aenv_registry_cache::Error::{Name, NoCheckpoint, Unavailable, UnknownName};
         let mut message = describe(&error);
         let status = match &error {
             Error::NotFound { .. } => StatusCode::NOT_FOUND,
@@ -40,13 +45,14 @@ impl From<Error> for ApiError {
             }
             // Clients take any 409 on a pause for "already paused", so nothing else may have it.
             Error::Paused(_) => StatusCode::CONFLICT,
-            Error::Invalid(_) | Error::Incompatible { .. } | Error::Catalogue(Name(_)) => {
-                StatusCode::BAD_REQUEST
-            }
+            Error::Invalid(_)
+            | Error::Resumed(_)
+            | Error::Incompatible { .. }
+            | Error::Catalogue(Name(_) | NoCheckpoint(_)) => StatusCode::BAD_REQUEST,
             Error::Guest(GuestError::Failed(failure)) if failure.kind == FailureKind::RootUnmountable => {
                 StatusCode::BAD_REQUEST
             }
-            Error::Vmm(aenv_vmm::Error::NoFreeSlot(_)) => {
+            Error::Vmm(aenv_vmm::Error::NoFreeSlot(_)) | Error::NoMemory { .. } => {
                 message = format!("the node has its maximum number of concurrent sandboxes: {message}");
                 StatusCode::TOO_MANY_REQUESTS
             }

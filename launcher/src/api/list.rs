@@ -12,11 +12,9 @@ use serde::Deserialize;
 
 use super::Api;
 use super::error::ApiError;
-use super::requests::within;
+use super::requests::{PAGE_SIZE, within};
 use super::responses::{Listed, state_name, whole_milliseconds};
 use crate::sandbox::Record;
-
-const PAGE_SIZE: u32 = 100;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

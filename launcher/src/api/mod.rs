@@ -8,17 +8,18 @@ mod pull;
 mod requests;
 mod responses;
 mod sandboxes;
+mod snapshots;
 
 use std::sync::Arc;
 
-use aenv_settings::Settings;
+use aenv_settings::{ServerSettings, Settings};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use tokio::sync::Semaphore;
 
 use crate::key::KeyPolicy;
@@ -40,11 +41,18 @@ pub struct Api {
     domain: String,
     /// The largest guest that this host could hold.
     max_memory_mib: u32,
+    park_seconds: Option<u32>,
     pulls: Semaphore,
     warms: Arc<Semaphore>,
 }
 
-pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, port: u16) -> Router {
+pub fn router(
+    settings: &Settings,
+    server: &ServerSettings,
+    sandboxes: Arc<Sandboxes>,
+    keys: KeyPolicy,
+    port: u16,
+) -> Router {
     let host_memory_mib =
         nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
     let api = Arc::new(Api {
@@ -53,6 +61,7 @@ pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, p
         keys,
         domain: format!("localhost:{port}"),
         max_memory_mib: host_memory_mib.unwrap_or(u32::MAX),
+        park_seconds: server.park_seconds,
         pulls: Semaphore::new(pull::CONCURRENT_PULLS),
         warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
@@ -67,6 +76,11 @@ pub fn router(settings: &Settings, sandboxes: Arc<Sandboxes>, keys: KeyPolicy, p
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::take))
+        .route("/sandboxes/{id}/rollback", post(snapshots::rollback))
+        .route("/snapshots", get(snapshots::list))
+        .route("/snapshots/{reference}", get(snapshots::info).delete(snapshots::delete))
+        .route("/templates/{reference}", delete(snapshots::delete).fallback(unknown_route))
         .route("/images/pull", post(pull::pull))
         .merge(cache::routes())
         .fallback(unknown_route)

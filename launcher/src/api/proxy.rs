@@ -17,6 +17,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
+use futures::FutureExt;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -24,7 +25,9 @@ use sha2::{Digest, Sha256};
 use super::error::ApiError;
 use super::requests::DEFAULT_TIMEOUT_SECONDS;
 use super::{Api, is_api_path};
+use crate::error::Error;
 use crate::key::same_secret;
+use crate::sandbox::{Connect, Content, Visit};
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
@@ -106,12 +109,22 @@ async fn pass_on(api: &Api, request: Request) -> Result<Response, ApiError> {
     let sandbox = find()?;
     let view = sandbox.view();
     let terms = &view.record.spec.terms;
-    if view.guest.is_none() && terms.auto_resume && opens(&view.record.token) {
-        sandbox.connect(terms.timeout_seconds.max(DEFAULT_TIMEOUT_SECONDS)).await?;
+    if view.record.state.is_paused() && terms.auto_resume && opens(&view.record.token) {
+        let timeout_seconds = terms.timeout_seconds.max(DEFAULT_TIMEOUT_SECONDS);
+        sandbox.connect(Connect { timeout_seconds, content: Content::Full }).await?;
     }
-    match exchange(sandbox.view().guest.ok_or_else(paused)?, request).await {
+    let visit = match sandbox.try_visit() {
+        Some(visit) => visit,
+        None if request.uri().path() == "/health" => return Ok(StatusCode::NO_CONTENT.into_response()),
+        None if opens(&view.record.token) => sandbox.visit().await.map_err(|error| match error {
+            Error::NotFound { .. } => gone(error.to_string()),
+            _ => error.into(),
+        })?,
+        None => return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the access token is missing or wrong")),
+    };
+    match exchange(sandbox.view().guest.ok_or_else(paused)?, visit, request).await {
         Ok(response) => Ok(response),
-        Err(_) if find()?.view().guest.is_none() => Err(paused()),
+        Err(_) if find()?.view().record.state.is_paused() => Err(paused()),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
             Err(gone("the sandbox is running, but envd's port is not open"))
         }
@@ -124,11 +137,11 @@ fn gone(message: impl Into<String>) -> ApiError {
     ApiError::new(StatusCode::BAD_GATEWAY, message)
 }
 
-async fn exchange(guest: Guest, mut request: Request) -> io::Result<Response> {
+async fn exchange(guest: Guest, visit: Visit, mut request: Request) -> io::Result<Response> {
     let stream = tokio::time::timeout(CONNECT_TIMEOUT, guest.connect(AGENT_PORT)).await??;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-    tokio::spawn(connection);
+    tokio::spawn(connection.inspect(|_| drop(visit)));
 
     *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     let headers = request.headers_mut();

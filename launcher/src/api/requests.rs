@@ -9,10 +9,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::Api;
 use super::error::ApiError;
-use crate::sandbox::{OnTimeout, Terms, Wish};
+use super::responses::Durability;
+use crate::sandbox::{Content, OnTimeout, Terms, Wish};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
+pub const PAGE_SIZE: u32 = 100;
 /// Firecracker's limit.
 const CPUS: RangeInclusive<u32> = 1..=32;
 const MIN_MEMORY_MIB: u32 = 128;
@@ -47,6 +50,8 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 pub struct Create {
     #[serde(rename = "templateID")]
     template_id: String,
+    memory: Option<bool>,
+    park_seconds: Option<u32>,
     timeout: Option<u32>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
@@ -69,7 +74,7 @@ struct AutoResume {
 }
 
 impl Create {
-    pub fn into_wish(self, max_memory_mib: u32) -> Result<Wish, ApiError> {
+    pub fn into_wish(self, api: &Api) -> Result<Wish, ApiError> {
         let has_content = |value: &Option<Value>| match value {
             Some(Value::Object(fields)) => !fields.is_empty(),
             Some(Value::Array(items)) => !items.is_empty(),
@@ -81,9 +86,8 @@ impl Create {
         refuse("volumeMounts", has_content(&self.volume_mounts))?;
         refuse("iam", has_content(&self.iam))?;
         refuse("mcp", self.mcp.is_some())?;
-        refuse("autoPauseMemory: false", auto_pause && self.auto_pause_memory == Some(false))?;
-        if auto_resume && !auto_pause {
-            return Err(ApiError::invalid("autoResume needs autoPause"));
+        if auto_resume && (!auto_pause || self.auto_pause_memory == Some(false)) {
+            return Err(ApiError::invalid("autoResume needs autoPause, with memory"));
         }
         let env = self.env_vars.unwrap_or_default();
         let unfit = |(name, value): &(&String, &String)| {
@@ -96,13 +100,16 @@ impl Create {
         }
         Ok(Wish {
             template: self.template_id,
+            content: content(self.memory),
             cpus: within("cpuCount", self.cpu_count, CPUS)?,
-            memory_mib: within("memoryMB", self.memory_mb, MIN_MEMORY_MIB..=max_memory_mib)?,
+            memory_mib: within("memoryMB", self.memory_mb, MIN_MEMORY_MIB..=api.max_memory_mib)?,
             terms: Terms {
                 env,
                 metadata: self.metadata.unwrap_or_default(),
                 timeout_seconds: self.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
                 on_timeout: if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill },
+                timeout_keeps: content(self.auto_pause_memory),
+                park_seconds: self.park_seconds.or(api.park_seconds).filter(|&seconds| seconds > 0),
                 auto_resume,
                 retention_seconds: within(
                     "pausedRetentionSeconds",
@@ -146,6 +153,17 @@ impl Fork {
     pub fn count(&self) -> Result<usize, ApiError> {
         Ok(within("count", self.count, FORKS)?.unwrap_or(1) as usize)
     }
+}
+
+/// The query of a request that can wait for a capture to become safer.
+#[derive(Deserialize)]
+pub struct Wait {
+    pub wait: Option<Durability>,
+}
+
+/// What a `memory` field asks for.
+pub fn content(memory: Option<bool>) -> Content {
+    if memory == Some(false) { Content::DiskOnly } else { Content::Full }
 }
 
 pub fn refuse(feature: &str, asked_for: bool) -> Result<(), ApiError> {

@@ -3,10 +3,22 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Api;
-use crate::sandbox::{OnTimeout, Record, State};
+use crate::sandbox::{Content, OnTimeout, Publication, Record, State};
+
+/// How safe a pause or a snapshot is.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// The guest is stopped, and its VM still has its memory.
+    Frozen,
+    /// It survives the death of any process.
+    Captured,
+    /// It survives the loss of the node.
+    Durable,
+}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -54,6 +66,9 @@ pub struct Listed {
     metadata: BTreeMap<String, String>,
     paused_retention_seconds: Option<u32>,
     expires_at: Option<Timestamp>,
+    /// Of its pause.
+    durability: Option<Durability>,
+    parked: bool,
 }
 
 #[derive(Serialize)]
@@ -77,10 +92,7 @@ struct Lifecycle {
 }
 
 pub fn state_name(record: &Record) -> &'static str {
-    match record.state {
-        State::Running(_) => "running",
-        State::Paused { .. } => "paused",
-    }
+    if record.state.is_paused() { "paused" } else { "running" }
 }
 
 impl Summary {
@@ -120,6 +132,13 @@ impl Listed {
             metadata: record.spec.terms.metadata.clone(),
             paused_retention_seconds: record.spec.terms.retention_seconds,
             expires_at: record.expires_at().map(whole_milliseconds),
+            durability: match (&record.state, record.publication) {
+                (State::Running(_) | State::Parked, _) => None,
+                (State::Pausing { .. }, _) => Some(Durability::Frozen),
+                (_, Publication::Offered) => Some(Durability::Durable),
+                _ => Some(Durability::Captured),
+            },
+            parked: matches!(record.state, State::Parked),
         }
     }
 }
@@ -133,7 +152,12 @@ impl Detail {
             // A guest's namespace has no uplink.
             allow_internet_access: false,
             lifecycle: Lifecycle { auto_resume: terms.auto_resume, on_timeout: terms.on_timeout },
-            pause_mode: matches!(record.state, State::Paused { .. }).then_some("full"),
+            pause_mode: match (&record.state, record.content) {
+                (State::Running(_) | State::Parked, _) => None,
+                (State::Pausing { content: Content::Full, .. }, _)
+                | (State::Paused { .. }, Content::Full) => Some("full"),
+                _ => Some("filesystem"),
+            },
         }
     }
 }

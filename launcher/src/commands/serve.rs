@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use aenv_assets::Assets;
 use aenv_blockd_client::Client;
-use aenv_registry_cache::{Catalogue, Store, describe};
+use aenv_registry_cache::gc::Membership;
+use aenv_registry_cache::{Catalogue, Holder, Store, describe};
 use aenv_settings::{ServerSettings, Settings};
 use aenv_vmm::{Shape, SlotPool};
 use anyhow::{Context, bail, ensure};
@@ -14,11 +15,13 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::lock::{self, Attempt};
-use crate::api;
 use crate::host::{self, GuestImage};
 use crate::key::{self, KeyPolicy};
 use crate::node::Node;
 use crate::sandbox::{Sandboxes, blank};
+use crate::{api, collection, memory};
+
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<()> {
     let (home, address) = (&settings.home, server.api_addr);
@@ -40,7 +43,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let node = Arc::new(open_node(settings, server).await?);
-    let sandboxes = Sandboxes::open(node.clone(), home.server().join("sandboxes")).await?;
+    let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
+    tokio::spawn(memory::govern(node.clone(), sandboxes.clone()));
+    if let Some(interval) = server.gc_interval {
+        tokio::spawn(collection::on_schedule(settings.clone(), interval));
+    }
     tokio::spawn(async move {
         match blank::find_or_make(&node, Shape::default()).await {
             Ok(id) => tracing::info!(%id, "the blank is ready"),
@@ -50,7 +57,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
         }
     });
 
-    let router = api::router(settings, sandboxes, key_policy(settings, server, dev)?, address.port());
+    let router = api::router(settings, server, sandboxes, key_policy(settings, server, dev)?, address.port());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
     tokio::select! {
@@ -90,7 +97,12 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
     tracing::info!("disks: {}, because {}", status.front_end, status.front_end_reason);
 
     let slots = SlotPool::open(super::slots_folder(&settings.home)).await?;
-    Ok(Node::new(Catalogue::new(store), blockd, vmm, slots, guest_image, server.start_limit))
+    let me = Holder {
+        node: status.node.to_string(),
+        boot: std::fs::read_to_string(BOOT_ID).context(BOOT_ID)?.trim().into(),
+        place: Membership::node(status.node, settings.home.root()).place,
+    };
+    Ok(Node::new(Catalogue::new(store), me, blockd, vmm, slots, guest_image, server))
 }
 
 fn key_policy(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<KeyPolicy> {

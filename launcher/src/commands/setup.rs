@@ -67,6 +67,7 @@ async fn prepare_store(settings: &Settings) -> anyhow::Result<Store> {
     }
     let store = Store::open(&settings.store).await?;
     store.check().await?;
+    store.check_conditions().await?;
     Ok(store)
 }
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use aenv_registry_cache::{RunConfig, SnapshotId};
+use aenv_registry_cache::SnapshotId;
 use aenv_vmm::Shape;
+use futures::TryFutureExt;
 
-use super::machine::Machine;
+use super::Content;
+use super::machine::{Label, Machine};
 use crate::error::Result;
 use crate::node::Node;
 
@@ -31,7 +33,8 @@ pub async fn find_or_make(node: &Arc<Node>, shape: Shape) -> Result<SnapshotId> 
 async fn make(node: &Arc<Node>, shape: Shape, key: &str) -> Result<SnapshotId> {
     let started = Instant::now();
     let machine = Machine::boot(node, shape).await?;
-    let captured = machine.capture(None, RunConfig::default()).await;
+    let captured =
+        machine.freeze(Content::Full).and_then(|()| machine.capture(Content::Full, Label::default())).await;
     machine.stop().await;
     let id = captured?;
     let publish = async {
@@ -39,9 +42,7 @@ async fn make(node: &Arc<Node>, shape: Shape, key: &str) -> Result<SnapshotId> {
         Ok(node.catalogue.set_blank(key, id).await?)
     };
     let published: Result<()> = publish.await;
-    if published.is_err() {
-        node.blockd.release(id).await?;
-    }
+    node.release(id).await;
     published?;
     tracing::info!(%id, cpus = shape.cpus, memory_mib = shape.memory_mib, took = ?started.elapsed(), "made a blank");
     Ok(id)

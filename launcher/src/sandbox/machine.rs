@@ -4,21 +4,26 @@
 //! whole [`Machine`] or leaves nothing, and [`Machine::stop`] undoes it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_blockd_client::{
     Attach, Attached, Capture, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
 };
-use aenv_registry_cache::{RunConfig, SnapshotId, describe};
+use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
 use aenv_vmm::{BootSpec, Guest, GuestError, Identity, Init, Pages, RestoreSpec, Shape, Slot, Vm};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
+use super::Content;
 use super::record::{Placement, new_id};
 use crate::error::{Error, Result};
 use crate::node::Node;
 
 /// A boot under emulation, on a busy host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(180);
+/// For the guest to write out all that it has cached. E2B's clients wait 60 seconds.
+const SYNC_PATIENCE: Duration = Duration::from_secs(45);
 const THAW_PATIENCE: Duration = Duration::from_secs(10);
 /// A killed VMM that takes longer than this to end is waiting for storage.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -31,6 +36,11 @@ pub struct Description {
 }
 
 impl Description {
+    /// Whatever VMM made it.
+    pub fn shape_in(description: &serde_json::Value) -> Option<Shape> {
+        Shape::deserialize(&description["shape"]).ok()
+    }
+
     /// Reads a snapshot's description, and checks that this node's VMM can restore it.
     pub fn restorable(node: &Node, description: &serde_json::Value) -> Result<Self> {
         let here = node.vmm.identity();
@@ -50,12 +60,29 @@ pub struct Origin {
     pub memory: SnapshotId,
 }
 
+/// Whether a VM may be refused for want of memory.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    IfThereIsRoom,
+    Always,
+}
+
+/// What a capture's record will say besides its layers.
+#[derive(Default)]
+pub struct Label {
+    pub parent: Option<SnapshotId>,
+    pub config: RunConfig,
+    pub checkpoint: Option<Checkpoint>,
+}
+
 pub struct Machine {
     node: Arc<Node>,
     owner: String,
     slot: Slot,
     vm: Arc<dyn Vm>,
     description: Description,
+    /// When it was last asked to freeze.
+    frozen_at: Mutex<Instant>,
 }
 
 impl Machine {
@@ -81,8 +108,19 @@ impl Machine {
     }
 
     /// Restores a VM, and returns when the guest has its clock, randomness and identity.
-    pub async fn restore(node: &Arc<Node>, origin: Origin, init: &Init) -> Result<Self> {
+    /// If there is a `permission`, the guest runs no instruction until that comes.
+    pub async fn restore(
+        node: &Arc<Node>,
+        origin: Origin,
+        init: &Init,
+        entry: Entry,
+        permission: Option<oneshot::Receiver<()>>,
+    ) -> Result<Self> {
         let _turn = node.starts.acquire().await;
+        let _room = match entry {
+            Entry::IfThereIsRoom => node.memory.admit().await?,
+            Entry::Always => node.memory.take(),
+        };
         let site =
             Site::prepare(node, &init.sandbox_id, Some(origin.disks), MemorySource::Snapshot(origin.memory))
                 .await?;
@@ -100,6 +138,9 @@ impl Machine {
                 from_blank: init.mount_root.is_some(),
             };
             let vm = node.vmm.restore(&site.slot, spec).await?;
+            if let Some(permission) = permission {
+                permission.await.map_err(|_| Error::NotFound { id: init.sandbox_id.clone(), ended: None })?;
+            }
             vm.resume().await?;
             unless_ended(node, &*vm, site.slot.guest().init(init, node.start_limit)).await?;
             Ok((vm, shape))
@@ -117,7 +158,14 @@ impl Machine {
         let (owner, description) =
             (placement.owner.clone(), Description { vmm: placement.vmm.clone(), shape });
         match node.vmm.adopt(&slot, placement.process).await {
-            Ok(vm) => Ok(Self { node: node.clone(), owner, slot, vm, description }),
+            Ok(vm) => Ok(Self {
+                node: node.clone(),
+                owner,
+                slot,
+                vm,
+                description,
+                frozen_at: Instant::now().into(),
+            }),
             Err(error) => {
                 clear(node, &owner, Some(slot)).await;
                 Err(error.into())
@@ -134,25 +182,54 @@ impl Machine {
         Placement { owner, slot: self.slot.index(), process: self.vm.handle(), vmm }
     }
 
-    /// Freezes the guest and captures its disks and memory. It stays frozen, also after an error.
-    pub async fn capture(&self, parent: Option<SnapshotId>, config: RunConfig) -> Result<SnapshotId> {
-        let id = SnapshotId::random();
-        let capture = async {
-            self.vm.pause().await?;
-            let saved = self.vm.save().await?;
-            let description = serde_json::to_value(&self.description).expect("it is plain data");
-            let memory = MemoryCapture {
-                machine: MachineState { state: saved.state, description },
-                from_process: if let Pages::PrivateInProcess { pid } = saved.pages {
-                    Some(pid)
-                } else {
-                    None
-                },
-            };
-            let capture = Capture { owner: self.owner.clone(), id, parent, config, memory: Some(memory) };
-            Ok(self.node.blockd.capture(capture).await?)
+    pub fn vm(&self) -> Arc<dyn Vm> {
+        self.vm.clone()
+    }
+
+    pub fn description(&self) -> serde_json::Value {
+        serde_json::to_value(&self.description).expect("it is plain data")
+    }
+
+    /// Stops the guest, ready for a capture of this content. Call [`Self::thaw`] after an error too.
+    pub async fn freeze(&self, content: Content) -> Result<()> {
+        let freeze = async {
+            if content == Content::DiskOnly {
+                let synced =
+                    unless_ended(&self.node, &*self.vm, self.guest().freeze_disk(SYNC_PATIENCE)).await;
+                synced.map_err(|error| {
+                    if let Error::Guest(cause) = error { Error::Unresponsive(cause) } else { error }
+                })?;
+            }
+            *self.frozen_at.lock() = Instant::now();
+            Ok(self.vm.pause().await?)
         };
-        unless_faulted(&self.node, &self.owner, capture).await.map(|()| id)
+        unless_faulted(&self.node, &self.owner, freeze).await
+    }
+
+    /// Captures a guest that was frozen for this content. It stays frozen. The result must be released.
+    pub async fn capture(&self, content: Content, label: Label) -> Result<SnapshotId> {
+        let (id, Label { parent, config, checkpoint }) = (SnapshotId::random(), label);
+        let capture = async {
+            let (owner, is_clean) = (self.owner.clone(), content == Content::DiskOnly);
+            let memory = if is_clean { None } else { Some(self.save_memory().await?) };
+            Ok(self
+                .node
+                .blockd
+                .capture(Capture { owner, id, parent, config, memory, is_clean, checkpoint })
+                .await?)
+        };
+        unless_faulted(&self.node, &self.owner, capture).await?;
+        let frozen_ms = self.frozen_at.lock().elapsed().as_micros() as f64 / 1000.0;
+        tracing::info!(owner = self.owner, snapshot = %id, frozen_ms, "captured");
+        Ok(id)
+    }
+
+    async fn save_memory(&self) -> Result<MemoryCapture> {
+        let saved = self.vm.save().await?;
+        Ok(MemoryCapture {
+            machine: MachineState { state: saved.state, description: self.description() },
+            from_process: if let Pages::PrivateInProcess { pid } = saved.pages { Some(pid) } else { None },
+        })
     }
 
     /// Lets a guest that may be frozen run again.
@@ -217,7 +294,14 @@ impl Site {
         match launched {
             Ok((vm, shape)) => {
                 let description = Description { vmm: node.vmm.identity().clone(), shape };
-                Ok(Machine { node: node.clone(), owner, slot, vm, description })
+                Ok(Machine {
+                    node: node.clone(),
+                    owner,
+                    slot,
+                    vm,
+                    description,
+                    frozen_at: Instant::now().into(),
+                })
             }
             Err(error) => {
                 clear(node, &owner, Some(slot)).await;

@@ -9,6 +9,8 @@ use aenv_vmm::{Identity, Shape, VmHandle};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Content;
+
 pub const SANDBOX: Format = Format { name: "sandbox", magic: *b"AENVSBOX", version: 1 };
 
 const ID_ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
@@ -25,7 +27,31 @@ pub struct Record {
     pub deadline: Timestamp,
     /// Its own latest capture, which it gives up when it makes another or ends.
     pub snapshot: Option<SnapshotId>,
+    /// What that capture holds.
+    pub content: Content,
     pub state: State,
+    pub publication: Publication,
+    /// The boot of the node in which this was written.
+    pub boot: String,
+}
+
+/// What the store may know of a sandbox. It is recorded before the store is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Publication {
+    None,
+    /// If it has a deed, this node holds that.
+    Held,
+    /// It is paused, and other nodes may be able to take it.
+    Offering,
+    /// It is paused and durable: other nodes can take it.
+    Offered,
+}
+
+impl Publication {
+    pub fn is_on_offer(self) -> bool {
+        matches!(self, Self::Offering | Self::Offered)
+    }
 }
 
 /// What a sandbox was created as. Forks inherit it.
@@ -34,6 +60,10 @@ pub struct Spec {
     /// The name that was asked for, and the snapshot that it meant then.
     pub template: String,
     pub template_id: SnapshotId,
+    /// The snapshot that it was started from, or last took or went back to.
+    pub parent: SnapshotId,
+    /// The sandboxes whose past it shares, the earliest first.
+    pub forked_from: Vec<String>,
     pub shape: Shape,
     pub disk_size: u64,
     pub config: RunConfig,
@@ -47,6 +77,10 @@ pub struct Terms {
     pub metadata: BTreeMap<String, String>,
     pub timeout_seconds: u32,
     pub on_timeout: OnTimeout,
+    /// What a pause at the timeout keeps.
+    pub timeout_keeps: Content,
+    /// How long it must be idle to be parked; `None` is never.
+    pub park_seconds: Option<u32>,
     /// Whether a request to envd wakes it.
     pub auto_resume: bool,
     /// How long it may stay paused; `None` is for ever.
@@ -64,7 +98,31 @@ pub enum OnTimeout {
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Running(Placement),
-    Paused { since: Timestamp },
+    /// Running as far as clients know, with no VM.
+    Parked,
+    /// Frozen, and not captured yet.
+    Pausing {
+        placement: Placement,
+        since: Timestamp,
+        content: Content,
+    },
+    Paused {
+        since: Timestamp,
+    },
+}
+
+impl State {
+    /// As clients see it.
+    pub fn is_paused(&self) -> bool {
+        matches!(self, Self::Pausing { .. } | Self::Paused { .. })
+    }
+
+    pub fn placement(&self) -> Option<&Placement> {
+        match self {
+            Self::Running(placement) | Self::Pausing { placement, .. } => Some(placement),
+            Self::Parked | Self::Paused { .. } => None,
+        }
+    }
 }
 
 /// Where a running sandbox's VM is.
@@ -88,6 +146,10 @@ pub enum EndReason {
     StorageFault(String),
     /// Its VM did not survive a reboot, a reset or the server's absence.
     Lost,
+    /// Busy guests outgrew the host, and it was the largest.
+    NodeOutOfMemory,
+    /// Another node has taken it, and runs it at this place if it still does.
+    Moved(Option<String>),
 }
 
 impl fmt::Display for EndReason {
@@ -99,20 +161,43 @@ impl fmt::Display for EndReason {
             Self::VmEnded(how) => f.write_str(how),
             Self::StorageFault(cause) => write!(f, "it ended on a storage fault ({cause})"),
             Self::Lost => write!(f, "it was lost while the node or its server was down"),
+            Self::NodeOutOfMemory => write!(f, "it was ended because the node ran out of memory"),
+            Self::Moved(Some(place)) => write!(f, "it runs on another node ({})", place.escape_debug()),
+            Self::Moved(None) => write!(f, "it ended on another node"),
         }
     }
 }
 
 impl Record {
+    pub fn new(id: String, token: String, spec: Spec, placement: Placement) -> Self {
+        let started_at = Timestamp::now();
+        Self {
+            id,
+            token,
+            started_at,
+            deadline: after(started_at, spec.terms.timeout_seconds),
+            spec,
+            snapshot: None,
+            content: Content::Full,
+            state: State::Running(placement),
+            publication: Publication::None,
+            boot: String::new(),
+        }
+    }
+
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        let State::Paused { since } = self.state else { return None };
+        let (State::Pausing { since, .. } | State::Paused { since }) = self.state else { return None };
         self.spec.terms.retention_seconds.map(|seconds| after(since, seconds))
     }
 }
 
 pub fn new_id() -> String {
     (0..ID_LENGTH).map(|_| char::from(ID_ALPHABET[rand::random_range(..ID_ALPHABET.len())])).collect()
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == ID_LENGTH && text.bytes().all(|byte| ID_ALPHABET.contains(&byte))
 }
 
 pub fn new_token() -> String {
@@ -131,17 +216,25 @@ mod tests {
     fn bytes_are_pinned() {
         let start = concat!(
             r#"{"id":"i","token":"t","spec":{"template":"base","template_id":"01010101010101010101010101010101","#,
+            r#""parent":"02020202020202020202020202020202","forked_from":["f"],"#,
             r#""shape":{"cpus":2,"memory_mib":1024},"disk_size":4096,"config":{"env":{},"user":null,"workdir":null},"#,
-            r#""terms":{"env":{"A":"b"},"metadata":{},"timeout_seconds":300,"on_timeout":"pause","auto_resume":false,"#,
+            r#""terms":{"env":{"A":"b"},"metadata":{},"timeout_seconds":300,"on_timeout":"pause","#,
+            r#""timeout_keeps":"disk_only","park_seconds":5,"auto_resume":false,"#,
             r#""retention_seconds":3600}},"started_at":"2026-01-01T00:00:00Z","deadline":"2026-01-01T00:05:00Z","#,
-            r#""snapshot":null,"state":"#
+            r#""snapshot":null,"content":"full","state":"#
         );
-        let running = concat!(
-            r#"{"running":{"owner":"o","slot":1,"process":{"pid":2,"start_time":3},"vmm":{"kind":"qemu","#,
-            r#""version":"7","accelerator":"tcg","cpu_model":"c","machine_revision":1}}}"#
+        let placement = concat!(
+            r#"{"owner":"o","slot":1,"process":{"pid":2,"start_time":3},"vmm":{"kind":"qemu","#,
+            r#""version":"7","accelerator":"tcg","cpu_model":"c","machine_revision":1}}"#
         );
-        for state in [running, r#"{"paused":{"since":"2026-01-01T00:01:00Z"}}"#] {
-            let body = format!("{start}{state}}}");
+        let since = r#""since":"2026-01-01T00:01:00Z""#;
+        for (state, publication) in [
+            (format!(r#"{{"running":{placement}}}"#), "none"),
+            (r#""parked""#.into(), "held"),
+            (format!(r#"{{"pausing":{{"placement":{placement},{since},"content":"full"}}}}"#), "offering"),
+            (format!(r#"{{"paused":{{{since}}}}}"#), "offered"),
+        ] {
+            let body = format!(r#"{start}{state},"publication":"{publication}","boot":"b"}}"#);
             let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());
         }

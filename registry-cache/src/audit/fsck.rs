@@ -43,7 +43,7 @@ pub struct Problem {
 /// Something that cannot be read whole.
 #[derive(Debug, Serialize)]
 pub struct Affected {
-    /// A name, a sandbox, a blank's key, or the ID of a snapshot that none of those leads to.
+    /// A name; the key of a checkpoint, a sandbox or a blank; or the ID of a snapshot that none of those keeps.
     pub name: String,
     /// The object that is to blame.
     pub key: Arc<str>,
@@ -172,15 +172,12 @@ impl Check<'_> {
     async fn all_roots(&self) -> Result<(u64, Vec<Affected>)> {
         let unclaimed = Mutex::new(self.broken_snapshots.lock().clone());
         let follow = async |key: &str| {
-            let mut blame = None;
-            for id in self.catalogue.root_targets(key).await? {
-                unclaimed.lock().remove(&id);
-                blame = blame.or(match self.snapshots.get(id) {
-                    Some(()) => self.broken_snapshots.lock().get(&id).cloned(),
-                    None => self.blame_for(id).await?,
-                });
+            let Some(id) = self.catalogue.root_target(key).await? else { return Ok(None) };
+            unclaimed.lock().remove(&id);
+            match self.snapshots.get(id) {
+                Some(()) => Ok(self.broken_snapshots.lock().get(&id).cloned()),
+                None => self.blame_for(id).await,
             }
-            Ok::<_, Error>(blame)
         };
         let check = async |key: String| {
             let blame = match follow(&key).await {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use crate::gc::{Amount, CONCURRENT_REQUESTS, Card, Object};
@@ -117,37 +117,27 @@ impl Registry {
 
     async fn shared_layers(&self) -> Result<Shared> {
         let catalogue = &self.catalogue();
+        let open = async |id: Result<Option<SnapshotId>>| {
+            let Some(id) = id? else { return Ok(None) };
+            catalogue.snapshot(id).await.map(Some)
+        };
+        let of_root =
+            async |key: String| (key.starts_with(keys::NAMES), open(catalogue.root_target(&key).await).await);
+        let roots =
+            catalogue.root_objects().map_ok(|it| of_root(it.key).map(Ok)).try_buffered(CONCURRENT_REQUESTS);
         let held = Card::all(self.store()).await?.into_iter().flat_map(|card| card.roots);
-        let mut held: HashSet<_> =
-            held.filter_map(|it| if let Object::Snapshot(id) = it { Some(id) } else { None }).collect();
-        let layers_of = async |snapshots: Vec<SnapshotId>| {
-            let mut layers = HashSet::new();
-            for &id in &snapshots {
-                match catalogue.snapshot(id).await {
-                    Err(error) if error.is_damage() => {}
-                    found => layers.extend(found?.layers()),
+        let held = held.filter_map(|it| if let Object::Snapshot(id) = it { Some(id) } else { None });
+        let held = stream::iter(held).then(async |id| Ok((false, open(Ok(Some(id))).await)));
+
+        let (mut shared, mut seen, mut all) = (Shared::new(), HashSet::new(), pin!(roots.chain(held)));
+        while let Some((is_name, found)) = all.try_next().await? {
+            let found = found.or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })?;
+            // A checkpoint's entry goes with its name, so the two are one user.
+            if let Some(snapshot) = found.filter(|snapshot| seen.insert(snapshot.id) || is_name) {
+                for id in snapshot.layers().into_iter().collect::<HashSet<_>>() {
+                    shared.entry(id).and_modify(|many| *many = true).or_default();
                 }
             }
-            Ok::<_, Error>((snapshots, layers))
-        };
-        let of_root = async |key: String| match catalogue.root_targets(&key).await {
-            Err(error) if error.is_damage() => Ok(Default::default()),
-            found => layers_of(found?).await,
-        };
-        let mut shared = Shared::new();
-        let mut count = |layers: HashSet<LayerId>| {
-            layers
-                .into_iter()
-                .for_each(|id| _ = shared.entry(id).and_modify(|many| *many = true).or_default());
-        };
-        let mut roots =
-            catalogue.root_objects().map_ok(|it| of_root(it.key)).try_buffer_unordered(CONCURRENT_REQUESTS);
-        while let Some((snapshots, layers)) = roots.try_next().await? {
-            snapshots.iter().for_each(|id| _ = held.remove(id));
-            count(layers);
-        }
-        for id in held {
-            count(layers_of(vec![id]).await?.1);
         }
         Ok(shared)
     }

@@ -1,7 +1,9 @@
-//! Snapshots and what points to them: names, blanks and kept conversions.
+//! Snapshots and what points to them: names, checkpoints, sandboxes, blanks and kept conversions.
 //!
 //! Each is one small object, found by its key alone, so no lookup lists the store or slows as it grows.
 
+mod checkpoints;
+mod deeds;
 mod name;
 mod names;
 mod pointer;
@@ -9,6 +11,8 @@ mod snapshot;
 
 use futures::{Stream, StreamExt, TryStreamExt, future};
 
+pub use checkpoints::Checkpoint;
+pub use deeds::{Deed, DeedVersion, Holder};
 pub use name::{Name, NameError};
 pub use names::Named;
 pub use snapshot::{Blob, Disk, Memory, RunConfig, Snapshot};
@@ -33,7 +37,11 @@ impl Catalogue {
         if let Ok(id) = reference.parse()
             && let Some(snapshot) = self.find_snapshot(id).await?
         {
-            return Ok(snapshot);
+            // The record of a deleted checkpoint stays until it is collected.
+            return match &snapshot.checkpoint {
+                Some(it) if !self.has_checkpoint(id, it).await? => Err(Error::UnknownName(reference.into())),
+                _ => Ok(snapshot),
+            };
         }
         for name in reference.parse::<Name>()?.candidates() {
             if let Some(named) = self.name(&name).await? {
@@ -50,11 +58,6 @@ impl Catalogue {
     /// Its layers must be durable already.
     pub async fn put_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
         self.store.put(&keys::snapshot(snapshot.id), SNAPSHOT.seal_json(snapshot)).await
-    }
-
-    /// Removes the record alone: other snapshots may share its layers.
-    pub async fn delete_snapshot(&self, id: SnapshotId) -> Result<()> {
-        self.store.delete(&keys::snapshot(id)).await
     }
 
     /// The layer that an earlier import made. `key` must cover everything that decides the layer's bytes.
@@ -86,19 +89,22 @@ impl Catalogue {
         self.store.get(&keys::snapshot(id), decode).await
     }
 
-    /// The objects that keep snapshots alive by themselves: names and blanks.
+    /// The objects that keep snapshots alive by themselves. Names come first.
     pub(crate) fn root_objects(&self) -> impl Stream<Item = Result<Listed>> + Unpin + use<> {
-        let names =
-            self.store.list(keys::NAMES).try_filter(|it| future::ready(keys::parse_name(&it.key).is_some()));
-        let blanks = self
-            .store
-            .list(keys::BLANKS)
-            .try_filter(|it| future::ready(keys::is_spread(keys::BLANKS, &it.key)));
-        names.chain(blanks)
+        let ours = |kind, is_ours: fn(&str) -> bool| {
+            self.store.list(kind).try_filter(move |it| future::ready(is_ours(&it.key)))
+        };
+        ours(keys::NAMES, |key| keys::parse_name(key).is_some())
+            .chain(ours(keys::CHECKPOINTS, |key| keys::parse_checkpoint(key).is_some()))
+            .chain(ours(keys::SANDBOXES, |key| keys::parse_deed(key).is_some()))
+            .chain(ours(keys::BLANKS, |key| keys::is_spread(keys::BLANKS, key)))
     }
 
-    /// The snapshots that one of them keeps.
-    pub(crate) async fn root_targets(&self, key: &str) -> Result<Vec<SnapshotId>> {
-        Ok(self.target_at::<Option<SnapshotId>>(key).await?.flatten().into_iter().collect())
+    /// The snapshot that one of them keeps, unless it has gone since it was listed.
+    pub(crate) async fn root_target(&self, key: &str) -> Result<Option<SnapshotId>> {
+        match keys::parse_deed(key) {
+            Some(sandbox) => Ok(self.deed(sandbox).await?.map(|(deed, _)| deed.snapshot)),
+            None => Ok(self.target_at::<Option<SnapshotId>>(key).await?.flatten()),
+        }
     }
 }

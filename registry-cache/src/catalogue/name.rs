@@ -37,7 +37,7 @@ impl Name {
     }
 
     /// The full names that this one may mean, best first.
-    pub(crate) fn candidates(&self) -> Vec<Self> {
+    pub fn candidates(&self) -> Vec<Self> {
         let with = |tag: &str| Self { repository: self.repository.clone(), version: Some(tag.into()) };
         match self.version {
             Some(_) => vec![self.clone()],

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::pointer::Pointer;
 use super::{Catalogue, Name};
 use crate::store::{Version, Versioned, keys};
-use crate::{Error, Result, SnapshotId};
+use crate::{Result, SnapshotId};
 
 const CONCURRENT_READS: usize = 32;
 
@@ -35,16 +35,9 @@ impl Catalogue {
         self.set_pointer(&keys::name(name), &name.to_string(), snapshot).await
     }
 
-    /// Deletes the name that a start would take this for, and returns it. Its record may be damaged.
-    pub async fn delete_name(&self, name: &Name) -> Result<Name> {
-        for candidate in name.candidates() {
-            match self.name(&candidate).await {
-                Ok(None) => continue,
-                Err(error) if !error.is_damage() => return Err(error),
-                _ => return self.store.delete(&keys::name(&candidate)).await.map(|()| candidate),
-            }
-        }
-        Err(Error::UnknownName(name.to_string()))
+    /// Exactly this name, with no regard to what it points at.
+    pub async fn unset_name(&self, name: &Name) -> Result<()> {
+        self.store.delete(&keys::name(name)).await
     }
 
     /// The names that start with `prefix`, as they are read, in the order of their keys.

@@ -1,4 +1,4 @@
-//! The record of a name, a blank or a kept conversion: an "AENVPNTR" record, in JSON.
+//! The record of a name, a checkpoint's entry, a blank or a kept conversion: an "AENVPNTR" record, in JSON.
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -61,6 +61,7 @@ impl Catalogue {
     /// The target of a pointer that a listing found.
     pub(crate) async fn target_at<T: Serialize + DeserializeOwned>(&self, object: &str) -> Result<Option<T>> {
         let is_its_key = |key: &str| match object.split('/').next() {
+            Some(keys::CHECKPOINTS) => key == object,
             Some(keys::BLANKS) => keys::blank(key) == object,
             Some(keys::CONVERSIONS) => keys::conversion(key) == object,
             _ => key.parse().is_ok_and(|name| keys::name(&name) == object),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::format::Format;
-use crate::{LayerId, SnapshotId};
+use crate::{Checkpoint, LayerId, SnapshotId};
 
 pub const SNAPSHOT: Format = Format { name: "snapshot", magic: *b"AENVSNAP", version: 1 };
 
@@ -19,6 +19,9 @@ pub struct Snapshot {
     pub disks: Vec<Disk>,
     pub config: RunConfig,
     pub memory: Option<Memory>,
+    /// There is one if a user took it of a sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,8 +65,14 @@ pub struct Blob {
 impl Snapshot {
     /// An image. Its ID comes from its content, so that importing it again changes nothing.
     pub fn image(disk: Disk, config: RunConfig) -> Self {
-        let mut image =
-            Self { id: SnapshotId([0; 16]), parent: None, disks: vec![disk], config, memory: None };
+        let mut image = Self {
+            id: SnapshotId([0; 16]),
+            parent: None,
+            disks: vec![disk],
+            config,
+            memory: None,
+            checkpoint: None,
+        };
         let hash = blake3::hash(&SNAPSHOT.seal_json(&image));
         image.id.0.copy_from_slice(&hash.as_bytes()[..16]);
         image

@@ -34,7 +34,7 @@ impl Marker {
         Self { store: store.clone(), catalogue, census: census.into(), followed: Vec::new() }
     }
 
-    /// Marks from each name, blank and sandbox that it has not followed in its present form.
+    /// Marks from each name, checkpoint, sandbox and blank that it has not followed in its present form.
     pub async fn mark_named(&mut self) -> Result<(), CollectError> {
         let mut followed = Vec::new();
         let new = self.catalogue.root_objects().map_err(CollectError::from).try_filter(|root| {
@@ -44,7 +44,7 @@ impl Marker {
         let this = &*self;
         let follow = |key: String| async move {
             let follow = async {
-                for snapshot in this.catalogue.root_targets(&key).await? {
+                if let Some(snapshot) = this.catalogue.root_target(&key).await? {
                     this.mark_snapshot(snapshot, Absence::Stops).await?;
                 }
                 Ok(())

@@ -45,7 +45,7 @@ pub(crate) use member::Member;
 pub use member::Membership;
 pub use object::Object;
 pub use report::{Amount, CollectError, DEFAULT_GRACE, Options, Report, Stage};
-pub use roll::fence;
+pub use roll::{fence, is_fenced};
 pub(crate) use state::State;
 
 pub(crate) const CONCURRENT_REQUESTS: usize = 64;

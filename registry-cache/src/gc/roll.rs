@@ -93,6 +93,10 @@ pub async fn fence(store: &Store, id: MemberId) -> Result<Option<Card>> {
     Ok(None)
 }
 
+pub async fn is_fenced(store: &Store, node: MemberId) -> Result<bool> {
+    Ok(Card::read(store, node).await?.is_some_and(|(card, _)| card.standing == Standing::Fenced))
+}
+
 /// Makes sure that no write of a name by a fenced member can still succeed.
 async fn disarm(store: &Store, card: &Card) -> Result<()> {
     let catalogue = Catalogue::new(store.clone());

@@ -73,7 +73,8 @@ impl Layer {
         let RemoteBlob { digest, size, salt, layer: SealedLayer { packing, disk_size, index } } = blob;
         let stock = Stock::new(id, salt, digest, size, packing);
         let disk_size = disk_size.div_ceil(BLOCK_SIZE).saturating_mul(BLOCK_SIZE);
-        let record = LayerRecord { disk_size, chunks: Vec::new(), pieces: stock.pieces(), index };
+        let record =
+            LayerRecord { is_mergeable: false, disk_size, chunks: Vec::new(), pieces: stock.pieces(), index };
         let cache_hints = record.pieces.iter().map(|_| AtomicU64::new(0)).collect();
         Self {
             id,
@@ -96,6 +97,17 @@ impl Layer {
 
     pub fn index(&self) -> &Index {
         &self.record.index
+    }
+
+    /// Whether it is a step of one sandbox, and no layer of an image or a blank, which many share.
+    pub fn is_mergeable(&self) -> bool {
+        self.record.is_mergeable
+    }
+
+    /// Roughly, the size of its records.
+    pub fn weight(&self) -> u64 {
+        let LayerRecord { chunks, pieces, index, .. } = &self.record;
+        (256 + 46 * chunks.len() + 8 * pieces.len() + 16 * index.extents().len()) as u64
     }
 
     /// The bytes of the disk that this layer supplies, not counting zeroed ones.

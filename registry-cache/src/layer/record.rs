@@ -3,6 +3,7 @@
 //! ```text
 //! "AENVLAYR" record:
 //!   salt (4)                                                         0, unless that ID was condemned
+//!   mergeable (1)                                                    1 for a sandbox's steps, else 0
 //!   disk size (8)
 //!   count (4), count × { hash (32), blocks (2) }                     chunks, in order of first use
 //!   count (4), count × { chunk (4), first block (2), blocks (2) }    pieces; end to end, the LSMT data
@@ -58,6 +59,7 @@ impl Sliceable for Content {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct LayerRecord {
+    pub is_mergeable: bool,
     pub disk_size: u64,
     pub chunks: Vec<Chunk>,
     /// Over positions in the layer's data, with no gaps from [`DATA_START`] on.
@@ -83,12 +85,13 @@ impl LayerRecord {
             targets.insert(Extent { start, length, value: Target::Data(position) });
             position += length;
         }
-        Self { disk_size, chunks, pieces, index: targets.into() }
+        Self { is_mergeable: false, disk_size, chunks, pieces, index: targets.into() }
     }
 
     pub fn encode(&self, salt: u32) -> (LayerId, Vec<u8>) {
         let blocks = |bytes: u64| ((bytes / BLOCK_SIZE) as u16).to_le_bytes();
         let mut body = salt.to_le_bytes().to_vec();
+        body.push(self.is_mergeable.into());
         body.extend(self.disk_size.to_le_bytes());
         put_list(&mut body, &self.chunks, |out, chunk| {
             out.extend(chunk.hash.0);
@@ -110,7 +113,7 @@ impl LayerRecord {
             return Err(FormatError::damaged("the record of another layer"));
         }
         let blocks = |c: &mut Cursor| c.array().map(|n| u32::from(u16::from_le_bytes(n)) * BLOCK_SIZE as u32);
-        let (_salt, disk_size) = (cursor.u32()?, cursor.u64()?);
+        let (_salt, is_mergeable, disk_size) = (cursor.u32()?, cursor.array()? == [1], cursor.u64()?);
         let chunks = cursor.list(|c| Ok(Chunk { hash: ChunkHash(c.array()?), size: blocks(c)? }))?;
         let mut data_end = DATA_START;
         let pieces = cursor.list(|c| {
@@ -131,7 +134,7 @@ impl LayerRecord {
         if !index.extents().iter().all(whole_blocks) {
             return Err(FormatError::damaged("an extent is not whole blocks of the disk"));
         }
-        Ok(Self { disk_size, chunks, pieces, index })
+        Ok(Self { is_mergeable, disk_size, chunks, pieces, index })
     }
 }
 
@@ -158,7 +161,7 @@ mod tests {
         assert_eq!(
             hex::encode(&bytes[..bytes.len() - 16]),
             concat!(
-                "41454e564c41595201000000030000000000100000000000",
+                "41454e564c4159520100000003000000000000100000000000",
                 "0100000002020202020202020202020202020202020202020202020202020202020202020300", // chunks
                 "0200000000000000000001000000000002000100",                                     // pieces
                 "08000000000020000800000000000000",                                             // entries

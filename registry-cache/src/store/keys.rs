@@ -20,9 +20,25 @@ pub const STARTUP: &str = "startup";
 pub const CONVERSIONS: &str = "conversions";
 pub const BLANKS: &str = "blanks";
 pub const NAMES: &str = "names";
+pub const CHECKPOINTS: &str = "checkpoints";
+pub const SANDBOXES: &str = "sandboxes";
 /// All that aenv puts at the top of a store.
-pub const FOLDERS: &[&str] =
-    &[PACKS, HOOKS, LAYERS, LOCATORS, ORIGINS, BLOBS, SNAPSHOTS, STARTUP, CONVERSIONS, BLANKS, NAMES, "gc"];
+pub const FOLDERS: &[&str] = &[
+    PACKS,
+    HOOKS,
+    LAYERS,
+    LOCATORS,
+    ORIGINS,
+    BLOBS,
+    SNAPSHOTS,
+    STARTUP,
+    CONVERSIONS,
+    BLANKS,
+    NAMES,
+    CHECKPOINTS,
+    SANDBOXES,
+    "gc",
+];
 
 pub const GC_STATE: &str = "gc/state";
 pub const GC_LISTS: &str = "gc/lists";
@@ -53,6 +69,26 @@ pub fn parse_id<T: FromStr>(kind: &str, key: &str) -> Option<T> {
 pub fn parse_startup_owner(key: &str) -> Option<Object> {
     let id = unspread(STARTUP, key)?.split('.').next()?;
     id.parse().map(Object::Layer).or_else(|_| id.parse().map(Object::Snapshot)).ok()
+}
+
+pub fn checkpoint(place: &str) -> String {
+    format!("{CHECKPOINTS}/{place}")
+}
+
+/// The place and the ID in the key of a checkpoint's entry.
+pub fn parse_checkpoint(key: &str) -> Option<(&str, SnapshotId)> {
+    let place = key.strip_prefix(CHECKPOINTS)?.strip_prefix('/')?;
+    Some((place, place.rsplit_once('-')?.1.parse().ok()?))
+}
+
+pub fn deed(sandbox: &str) -> String {
+    format!("{SANDBOXES}/{sandbox:.2}/{sandbox}")
+}
+
+pub fn parse_deed(key: &str) -> Option<&str> {
+    key.rsplit('/')
+        .next()
+        .filter(|sandbox| sandbox.bytes().all(|it| it.is_ascii_alphanumeric()) && deed(sandbox) == key)
 }
 
 pub fn member(id: MemberId) -> String {
@@ -118,7 +154,7 @@ pub fn name_prefix(prefix: &str) -> String {
     format!("{NAMES}/{}", &prefix[..end]).replace(':', "!")
 }
 
-/// For people: what the key of a name or a blank stands for.
+/// For people: the name that a key stands for, or else the key.
 pub fn describe_root(key: &str) -> String {
     parse_name(key).map_or_else(|| key.into(), |name| name.to_string())
 }

@@ -55,6 +55,7 @@ impl Batch {
             return Ok(stored);
         }
 
+        registry.shared.fetcher.yield_to_guests().await;
         let id = packs.new_pack();
         let Pack { bytes, chunks, index } =
             tokio::task::spawn_blocking(move || Pack::build(id, &chunks)).await?;

@@ -7,11 +7,12 @@
 mod batch;
 mod dedup;
 mod finish;
+mod merge;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, ExtentMap};
@@ -63,6 +64,7 @@ pub struct LayerWriter {
     registry: Registry,
     disk_size: u64,
     search_store: bool,
+    is_mergeable: bool,
     contents: ExtentMap<Content>,
     /// The latest extents, kept apart until they stop growing.
     tail: Vec<Extent<Content>>,
@@ -93,6 +95,7 @@ impl LayerWriter {
             registry,
             disk_size,
             search_store: true,
+            is_mergeable: false,
             contents: ExtentMap::default(),
             tail: Vec::new(),
             open_chunk: Vec::new(),
@@ -112,6 +115,12 @@ impl LayerWriter {
     /// Neither asks the store for duplicates nor offers it these chunks: for data that does not recur.
     pub fn without_store_search(mut self) -> Self {
         self.search_store = false;
+        self
+    }
+
+    /// Marks the layer as one that may later be merged with its neighbours.
+    pub fn mergeable(mut self) -> Self {
+        self.is_mergeable = true;
         self
     }
 
@@ -186,11 +195,22 @@ impl LayerWriter {
         self.await_uploads(0)?;
         self.tail.drain(..).for_each(|extent| self.contents.insert(extent));
         let record = LayerRecord::new(self.disk_size, mem::take(&mut self.contents), &self.chunks);
+        let record = LayerRecord { is_mergeable: self.is_mergeable, ..record };
         let locations: Vec<_> = record.chunks.iter().map(|chunk| self.locations[&chunk.hash]).collect();
         let (layer, size) =
             self.registry.shared.runtime.block_on(self.registry.put_layer(record, locations))?;
         self.stats.bytes_stored += size;
         Ok((layer, self.stats))
+    }
+
+    /// Takes back the zeroed extents that hide nothing.
+    fn forget_zeros(&mut self, is_needless: impl Fn(Range<u64>) -> bool) {
+        self.tail.drain(..).for_each(|extent| self.contents.insert(extent));
+        for extent in mem::take(&mut self.contents).into_sorted() {
+            if extent.value != Content::Zero || !is_needless(extent.start..extent.end()) {
+                self.contents.insert(extent);
+            }
+        }
     }
 
     /// Whether a chunk has a location, or can be given the one at which it was seen.

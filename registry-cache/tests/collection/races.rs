@@ -176,3 +176,14 @@ async fn a_start_that_meets_a_collection_is_refused_or_keeps_its_snapshot() {
     }
     assert!(started > 4 && step - started > 4, "{started} of {step}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_is_written_during_a_collection_stays_whole_though_nothing_wants_it() {
+    let (site, gate, collector) = stop_at(Plan::Freeze(0), collection).await.unwrap();
+    site.import(&[RIVALS[1], RIVALS[3]]).await;
+    site.delete(&[RIVALS[1].0, RIVALS[3].0]).await;
+    gate.release();
+    collector.await.unwrap().unwrap();
+    site.assert_sound().await;
+    assert_eq!(site.keys("snapshots").len(), 3);
+}

@@ -132,7 +132,7 @@ impl Site {
 
     pub async fn delete(&self, names: &[&str]) {
         for name in names {
-            self.reader().catalogue().delete_name(&name.parse().unwrap()).await.unwrap();
+            self.reader().catalogue().delete(name).await.unwrap();
         }
     }
 

@@ -1,5 +1,6 @@
 //! Volumes on a real folder store, cache and scratch folder.
 
+mod chains;
 mod changes;
 mod model;
 

@@ -4,10 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::HeaderValue;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::credentials::Credentials;
@@ -29,6 +30,16 @@ pub struct Sandbox {
     #[serde(rename = "envdAccessToken")]
     pub token: Option<String>,
     state: Option<String>,
+}
+
+/// How safe a pause or a snapshot must be.
+#[derive(Clone, Copy, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wait {
+    /// It survives the death of any process
+    Captured,
+    /// It is in the store, and survives the loss of the node
+    Durable,
 }
 
 /// An answer that was not a success.
@@ -61,8 +72,8 @@ impl Api {
         self.parse::<Vec<Value>>(self.send(request).await?).await.map(drop)
     }
 
-    pub async fn create(&self, template: &str, timeout_seconds: u32) -> Result<Sandbox> {
-        let body = json!({ "templateID": template, "timeout": timeout_seconds });
+    pub async fn create(&self, template: &str, timeout_seconds: u32, memory: bool) -> Result<Sandbox> {
+        let body = json!({ "templateID": template, "timeout": timeout_seconds, "memory": memory });
         self.parse(self.send(self.control(Method::POST, "/v2/sandboxes").json(&body)).await?).await
     }
 
@@ -80,16 +91,17 @@ impl Api {
     }
 
     /// Pausing a paused sandbox is not an error.
-    pub async fn pause(&self, id: &str) -> Result<()> {
-        match self.send(self.sandbox(Method::POST, id, "/pause")?.json(&json!({}))).await {
+    pub async fn pause(&self, id: &str, memory: bool, wait: Wait) -> Result<()> {
+        let request = self.sandbox(Method::POST, id, "/pause")?.query(&[("wait", wait)]);
+        match self.send(request.json(&json!({ "memory": memory }))).await {
             Err(error) if status_of(&error) == Some(StatusCode::CONFLICT) => Ok(()),
             result => result.map(drop),
         }
     }
 
-    pub async fn resume(&self, id: &str, timeout_seconds: u32) -> Result<()> {
+    pub async fn resume(&self, id: &str, timeout_seconds: u32, memory: bool) -> Result<()> {
         let request = self.sandbox(Method::POST, id, "/connect")?;
-        self.send(request.json(&json!({ "timeout": timeout_seconds }))).await.map(drop)
+        self.send(request.json(&json!({ "timeout": timeout_seconds, "memory": memory }))).await.map(drop)
     }
 
     pub async fn set_timeout(&self, id: &str, timeout_seconds: u32) -> Result<()> {
@@ -101,21 +113,59 @@ impl Api {
         self.send(self.sandbox(Method::DELETE, id, "")?).await.map(drop)
     }
 
-    /// Every page of the list, as the server gave it.
+    /// Each item has a `sandbox` or an `error`.
+    pub async fn fork(&self, id: &str, count: u32) -> Result<Vec<Value>> {
+        let request = self.sandbox(Method::POST, id, "/fork")?.json(&json!({ "count": count }));
+        self.parse(self.send(request).await?).await
+    }
+
+    pub async fn take_snapshot(
+        &self,
+        id: &str,
+        name: Option<&str>,
+        memory: bool,
+        wait: Wait,
+    ) -> Result<Value> {
+        let request = self.sandbox(Method::POST, id, "/snapshots")?.query(&[("wait", wait)]);
+        self.parse(self.send(request.json(&json!({ "name": name, "memory": memory }))).await?).await
+    }
+
+    pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
+        // Escaping does not stop a URL from taking these for folders.
+        ensure!(!["", ".", ".."].contains(&snapshot), "{snapshot:?} is not a snapshot's name or ID");
+        let path = format!("/snapshots/{}", utf8_percent_encode(snapshot, NON_ALPHANUMERIC));
+        self.send(self.control(Method::DELETE, &path)).await.map(drop)
+    }
+
+    pub async fn roll_back(&self, id: &str, snapshot: &str, memory: bool) -> Result<()> {
+        let request = self.sandbox(Method::POST, id, "/rollback")?;
+        self.send(request.json(&json!({ "snapshotID": snapshot, "memory": memory }))).await.map(drop)
+    }
+
     pub async fn list(&self) -> Result<Vec<Value>> {
-        let mut sandboxes = Vec::new();
-        let mut token = None;
+        self.all_pages("/v2/sandboxes", None).await
+    }
+
+    pub async fn snapshots(&self, sandbox: Option<&str>) -> Result<Vec<Value>> {
+        self.all_pages("/snapshots", sandbox).await
+    }
+
+    /// The items as the server gave them.
+    async fn all_pages(&self, path: &str, sandbox: Option<&str>) -> Result<Vec<Value>> {
+        let (mut items, mut token) = (Vec::new(), None);
         loop {
-            let request = self.control(Method::GET, "/v2/sandboxes").query(&[("nextToken", token)]);
+            let request = self
+                .control(Method::GET, path)
+                .query(&[("nextToken", token.as_deref()), ("sandboxID", sandbox)]);
             let response = self.send(request).await?;
             token = response
                 .headers()
                 .get("X-Next-Token")
                 .and_then(|token| token.to_str().ok())
                 .map(String::from);
-            sandboxes.extend(self.parse::<Vec<Value>>(response).await?);
+            items.extend(self.parse::<Vec<Value>>(response).await?);
             if token.as_ref().is_none_or(String::is_empty) {
-                return Ok(sandboxes);
+                return Ok(items);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `aenv list`.
+//! `aenv list`, and how lists are printed.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -7,18 +7,26 @@ use comfy_table::{Table, presets};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-const COLUMNS: [&str; 7] = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN"];
+const COLUMNS: [&str; 8] = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN", "SAVED"];
+
+pub fn print(sandboxes: &[Value], json: bool) -> Result<()> {
+    print_table(sandboxes, json, COLUMNS, row)
+}
 
 /// JSON, a table for a terminal, or for a pipe, the same rows with tabs and no heading.
-pub fn print(sandboxes: Vec<Value>, json: bool) -> Result<()> {
-    let mut stdout = io::stdout();
-    let now = Timestamp::now();
-    let mut rows = sandboxes.iter().map(|sandbox| row(sandbox, now));
+pub fn print_table<const N: usize>(
+    items: &[Value],
+    json: bool,
+    columns: [&str; N],
+    row: fn(&Value, Timestamp) -> [Option<String>; N],
+) -> Result<()> {
+    let (mut stdout, now) = (io::stdout(), Timestamp::now());
+    let mut rows = items.iter().map(|item| row(item, now).map(|cell| cell.unwrap_or_else(|| "-".into())));
     if json {
-        writeln!(stdout, "{}", serde_json::to_string_pretty(&sandboxes)?)?;
+        writeln!(stdout, "{}", serde_json::to_string_pretty(items)?)?;
     } else if stdout.is_terminal() {
         let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(COLUMNS).add_rows(rows);
+        table.load_style(presets::NOTHING).set_header(columns).add_rows(rows);
         table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
         writeln!(stdout, "{}", table.trim_fmt())?;
     } else {
@@ -27,7 +35,7 @@ pub fn print(sandboxes: Vec<Value>, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn row(sandbox: &Value, now: Timestamp) -> [String; COLUMNS.len()] {
+fn row(sandbox: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
     let text = |key: &str| sandbox[key].as_str();
     let from_now = |key: &str| Some(text(key)?.parse::<Timestamp>().ok()?.duration_since(now));
     let end = if text("state") == Some("paused") { "expiresAt" } else { "endAt" };
@@ -39,11 +47,11 @@ fn row(sandbox: &Value, now: Timestamp) -> [String; COLUMNS.len()] {
         sandbox["memoryMB"].as_u64().map(|size| format!("{size} MiB")),
         from_now("startedAt").map(|until_start| brief(-until_start)),
         from_now(end).map(brief),
+        text("durability").or((sandbox["parked"] == true).then_some("parked")).map(String::from),
     ]
-    .map(|cell| cell.unwrap_or_else(|| "-".into()))
 }
 
-fn brief(duration: SignedDuration) -> String {
+pub fn brief(duration: SignedDuration) -> String {
     match duration.as_secs().max(0) {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),

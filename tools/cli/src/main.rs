@@ -7,6 +7,7 @@ mod envd;
 mod list;
 mod pull;
 mod session;
+mod snapshot;
 mod terminal;
 
 use std::io::{self, Write};
@@ -14,9 +15,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use api::Api;
+use api::{Api, Wait};
 use credentials::Credentials;
 
 /// The status of `exec` and of a shell when aenv failed, rather than the command. Docker uses it too.
@@ -59,6 +60,8 @@ enum Command {
         #[arg(short, long)]
         detach: bool,
         #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
         lifetime: Lifetime,
     },
     /// Run a program in a sandbox, with this process's input, outputs and exit status
@@ -69,13 +72,40 @@ enum Command {
         words: Vec<String>,
     },
     /// Save sandboxes, with their memory, and stop their VMs
-    Pause(Ids),
+    Pause {
+        #[command(flatten)]
+        ids: Ids,
+        /// Keep a clean filesystem, and no memory
+        #[arg(long)]
+        disk_only: bool,
+        /// Return only when they are this safe; also for those that are paused already
+        #[arg(long, value_name = "STATE", default_value = "captured")]
+        wait: Wait,
+    },
     /// Continue paused sandboxes
     Resume {
         #[command(flatten)]
         ids: Ids,
         #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
         lifetime: Lifetime,
+    },
+    /// Start copies of a sandbox as it is now, and print their IDs
+    Fork {
+        id: String,
+        #[arg(long, short = 'n', default_value_t = 1)]
+        count: u32,
+    },
+    /// Take, list and delete snapshots of sandboxes
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Put a sandbox back to one of its snapshots. It keeps its ID, and all since is lost
+    Rollback {
+        id: String,
+        snapshot: String,
+        #[command(flatten)]
+        source: Source,
     },
     /// List running and paused sandboxes
     #[command(visible_alias = "ls")]
@@ -89,6 +119,13 @@ enum Command {
 struct Ids {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
+}
+
+#[derive(Args)]
+struct Source {
+    /// Leave the saved memory aside, and start from the disk as after a power cut
+    #[arg(long)]
+    from_disk: bool,
 }
 
 #[derive(Args)]
@@ -119,9 +156,9 @@ async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Auth { url, api_key } => auth::run(url, api_key).await?,
         Command::Pull { reference, name } => pull::run(&api()?, &reference, name.as_deref(), json).await?,
-        Command::Start { name, detach, lifetime } => {
+        Command::Start { name, detach, source, lifetime } => {
             let api = api()?;
-            let sandbox = api.create(&name, lifetime.timeout).await?;
+            let sandbox = api.create(&name, lifetime.timeout, !source.from_disk).await?;
             if !detach {
                 return session::shell(&api, &sandbox, lifetime.timeout).await;
             }
@@ -134,14 +171,47 @@ async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
             anyhow::ensure!(!command.is_empty(), "no command was given");
             return session::exec(&api, &api.running(&words[0]).await?, command).await;
         }
-        Command::Pause(ids) => return for_each(&api()?, ids, async |api, id| api.pause(id).await).await,
-        Command::Resume { ids, lifetime } => {
-            return for_each(&api()?, ids, async |api, id| api.resume(id, lifetime.timeout).await).await;
+        Command::Pause { ids, disk_only, wait } => {
+            return for_each(&api()?, ids, async |api, id| api.pause(id, !disk_only, wait).await).await;
+        }
+        Command::Resume { ids, source, lifetime } => {
+            let resume =
+                async |api: &Api, id: &str| api.resume(id, lifetime.timeout, !source.from_disk).await;
+            return for_each(&api()?, ids, resume).await;
+        }
+        Command::Fork { id, count } => return print_children(&api()?.fork(&id, count).await?, json),
+        Command::Snapshot(snapshot::Command::Create { sandbox, name, disk_only, wait }) => {
+            snapshot::print_taken(
+                &api()?.take_snapshot(&sandbox, name.as_deref(), !disk_only, wait).await?,
+                json,
+            )?
+        }
+        Command::Snapshot(snapshot::Command::List { sandbox }) => {
+            snapshot::list(&api()?, sandbox.as_deref(), json).await?
+        }
+        Command::Snapshot(snapshot::Command::Delete { snapshots: ids }) => {
+            return for_each(&api()?, Ids { ids }, async |api, id| api.delete_snapshot(id).await).await;
+        }
+        Command::Rollback { id, snapshot, source } => {
+            api()?.roll_back(&id, &snapshot, !source.from_disk).await?
         }
         Command::Delete(ids) => return for_each(&api()?, ids, async |api, id| api.delete(id).await).await,
-        Command::List => list::print(api()?.list().await?, json)?,
+        Command::List => list::print(&api()?.list().await?, json)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn print_children(children: &[Value], json: bool) -> Result<ExitCode> {
+    let ids: Vec<_> = children.iter().filter_map(|child| child["sandbox"]["sandboxID"].as_str()).collect();
+    if json {
+        writeln!(io::stdout(), "{}", ids.iter().map(|id| json!({ "sandboxID": id })).collect::<Value>())?;
+    } else {
+        ids.iter().try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
+    }
+    for message in children.iter().filter_map(|child| child["error"]["message"].as_str()) {
+        eprintln!("aenv: a child did not start: {message}");
+    }
+    Ok(if ids.len() == children.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Goes on past a failure, as `rm` does.

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use aenv_registry_cache::{Error, Name, Registry, SnapshotId, describe};
+use aenv_registry_cache::{Name, Registry, describe};
 use aenv_storage_tools::{PartlyDone, Report, Text, size};
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -102,15 +102,9 @@ pub async fn inspect(registry: &Registry, reference: &str) -> Result<Report> {
 }
 
 /// Goes on past names that cannot be deleted.
-pub async fn delete(registry: &Registry, names: &[Name]) -> Result<Report> {
+pub async fn delete(registry: &Registry, names: &[String]) -> Result<Report> {
     let catalogue = registry.catalogue();
-    let delete = async |name: &Name| match catalogue.delete_name(name).await {
-        Err(Error::UnknownName(_)) if name.repository().parse::<SnapshotId>().is_ok() => Err(format!(
-            "{} is a snapshot's ID; delete the names that lead to it, and `aenv-image gc` will remove it",
-            name.repository()
-        )),
-        outcome => outcome.map_err(|error| describe(&error)),
-    };
+    let delete = async |name: &String| catalogue.delete(name).await.map_err(|error| describe(&error));
     let outcomes: Vec<_> = stream::iter(names).map(delete).buffered(CONCURRENT_DELETES).collect().await;
     let deleted: Vec<_> = outcomes.iter().flatten().collect();
     let rows = deleted.iter().map(|name| vec![name.to_string()]).collect();

@@ -57,11 +57,11 @@ enum Command {
     List(catalogue::List),
     /// Show the layers, sizes and run configuration of an image or snapshot
     Inspect { name: String },
-    /// Delete names. Sandboxes that were started from them go on, and `gc` frees the space
+    /// Delete images or snapshots. Sandboxes that were started from them go on, and `gc` frees the space
     #[command(visible_alias = "rm")]
     Delete {
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<Name>,
+        names: Vec<String>,
     },
     /// Show each image's logical, stored and exclusive bytes
     Du(audit::Du),

@@ -1,0 +1,125 @@
+//! This node as garbage collection knows it, and the snapshots that it keeps.
+//!
+//! Layers that are open hold themselves. A snapshot that was captured here is *kept* until it is released, by
+//! a record that outlasts restarts, since until then nothing in the store leads to it.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_registry_cache::format::Format;
+use aenv_registry_cache::gc::{Hold, Membership, Object};
+use aenv_registry_cache::{MemberId, SnapshotId, Store};
+use aenv_settings::Settings;
+use serde::{Deserialize, Serialize};
+
+use crate::capture::{CAPTURE, CaptureRecord};
+use crate::daemon::Daemon;
+use crate::error::{Error, Result};
+use crate::folder::{self, Folder};
+
+const IDENTITY: Format = Format { name: "node identity", magic: *b"AENVNODE", version: 1 };
+const KEPT: Format = Format { name: "kept snapshot", magic: *b"AENVKEPT", version: 1 };
+/// A reset must end also when the store is away.
+const REST_PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Serialize, Deserialize)]
+struct KeptRecord {
+    /// If not, a person is committing an attached disk.
+    is_guests: bool,
+}
+
+pub struct Kept {
+    pub is_guests: bool,
+    _hold: Hold,
+}
+
+/// This home's ID, which is made when first asked for.
+pub fn identity(folder: &Folder) -> Result<MemberId> {
+    let path = folder.identity();
+    match IDENTITY.read_file(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let (id, staged) = (MemberId::random(), path.with_file_name("new-node"));
+            IDENTITY.write_file(&staged, &id).map_err(Error::file(&staged))?;
+            folder::sync(&staged)?;
+            std::fs::rename(&staged, &path).map_err(Error::file(&path))?;
+            folder::sync(folder.path()).map(|()| id)
+        }
+        found => found.map_err(Error::file(path)),
+    }
+}
+
+/// Tells the collectors that this node has stopped, and what it still needs.
+pub async fn rest(settings: &Settings, folder: &Folder) -> anyhow::Result<()> {
+    let mut roots: Vec<_> = kept_ids(folder)?.into_iter().map(Object::Snapshot).collect();
+    for path in folder::list(&folder.captures())?.into_iter().filter(|path| path.extension().is_none()) {
+        let CaptureRecord { disks, memory, .. } = match CAPTURE.read_file(&path) {
+            Err(error) if error.kind() == ErrorKind::InvalidData => continue,
+            record => record.map_err(Error::file(path))?,
+        };
+        let volumes = disks.into_iter().chain(memory.map(|(layers, _)| layers));
+        roots.extend(volumes.flat_map(|layers| layers.stored).map(Object::Layer));
+    }
+    let who = Membership::node(identity(folder)?, settings.home.root());
+    let rest = async { who.rest(&Store::open(&settings.store).await?, roots).await };
+    Ok(tokio::time::timeout(REST_PATIENCE, rest).await??)
+}
+
+fn kept_ids(folder: &Folder) -> Result<Vec<SnapshotId>> {
+    Ok(folder::list(&folder.kept())?
+        .iter()
+        .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+        .collect())
+}
+
+impl Daemon {
+    /// Call it once all that this node needs is open, since its first answer must be whole.
+    pub fn join(self: &Arc<Self>) -> Result<()> {
+        for id in kept_ids(&self.folder)? {
+            // A power cut may have emptied it. The server then decides.
+            let is_guests = KEPT.read_file(&self.kept_path(id)).map_or(true, |it: KeptRecord| it.is_guests);
+            self.kept.lock().insert(id, Kept { is_guests, _hold: self.registry.hold_own(id) });
+        }
+        self.registry.enrol(Membership::node(self.id, self.settings.home.root()));
+        let registry = self.registry.clone();
+        tokio::spawn(async move {
+            registry.fenced().await;
+            tracing::error!(
+                "an operator gave this node up, so what it knows of the store is void; it starts anew"
+            );
+            std::process::exit(1);
+        });
+        Ok(())
+    }
+
+    pub fn kept_path(&self, id: SnapshotId) -> PathBuf {
+        self.folder.kept().join(id.to_string())
+    }
+
+    pub fn keep(&self, id: SnapshotId, is_guests: bool) -> Result<()> {
+        let path = self.kept_path(id);
+        KEPT.write_file(&path, &KeptRecord { is_guests }).map_err(Error::file(path))?;
+        self.kept.lock().insert(id, Kept { is_guests, _hold: self.registry.hold_own(id) });
+        Ok(())
+    }
+
+    pub fn stop_keeping(&self, id: SnapshotId) -> Result<()> {
+        folder::remove(&self.kept_path(id))?;
+        self.kept.lock().remove(&id);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_pinned() {
+        let bytes = IDENTITY.seal_json(&MemberId([1; 8]));
+        assert_eq!(bytes[..bytes.len() - 16], *b"AENVNODE\x01\0\0\0\"0101010101010101\"");
+        let bytes = KEPT.seal_json(&KeptRecord { is_guests: true });
+        assert_eq!(bytes[..bytes.len() - 16], *b"AENVKEPT\x01\0\0\0{\"is_guests\":true}");
+    }
+}

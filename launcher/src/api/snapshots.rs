@@ -1,0 +1,166 @@
+//! The routes for the snapshots that users take, and for going back to one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use aenv_registry_cache::{Name, SnapshotId};
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::response::{AppendHeaders, IntoResponse};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Api;
+use super::error::ApiError;
+use super::requests::{Body, PAGE_SIZE, Wait, content, within};
+use super::responses::{Detail, Durability, whole_milliseconds};
+use crate::error::Error;
+use crate::sandbox::{Shown, TakeSnapshot, is_id};
+
+#[derive(Deserialize)]
+pub struct Take {
+    name: Option<String>,
+    memory: Option<bool>,
+}
+
+#[derive(Deserialize)]
+pub struct Rollback {
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    memory: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Filter {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: Option<String>,
+    /// A name or an ID.
+    name: Option<String>,
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Described {
+    /// Never a name, which a later snapshot could take over.
+    #[serde(rename = "snapshotID")]
+    snapshot_id: SnapshotId,
+    names: Vec<Name>,
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    #[serde(rename = "parentID")]
+    parent_id: Option<SnapshotId>,
+    created_at: Timestamp,
+    memory: bool,
+    metadata: BTreeMap<String, String>,
+    durability: Durability,
+    exclusive_bytes: Option<u64>,
+}
+
+impl From<Shown> for Described {
+    fn from(Shown { template, name, is_durable }: Shown) -> Self {
+        let checkpoint = template.checkpoint.expect("only checkpoints are shown");
+        Self {
+            snapshot_id: template.id,
+            names: name.into_iter().collect(),
+            sandbox_id: checkpoint.sandbox,
+            parent_id: template.parent,
+            created_at: whole_milliseconds(checkpoint.taken_at),
+            memory: template.machine.is_some(),
+            metadata: checkpoint.metadata,
+            durability: if is_durable { Durability::Durable } else { Durability::Captured },
+            exclusive_bytes: checkpoint.added_bytes,
+        }
+    }
+}
+
+pub async fn take(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+    Body(Take { name, memory }): Body<Take>,
+) -> Result<(StatusCode, Json<Described>), ApiError> {
+    let name = name.filter(|name| !name.is_empty()).map(|name| parse_name(&name)).transpose()?;
+    let wish = TakeSnapshot { content: content(memory), name: name.clone() };
+    let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await?;
+    let described = match wait.wait {
+        Some(Durability::Durable) => {
+            describe(&api, &template.id.to_string(), wait).await.map_err(|error| {
+                error.because(&format!("the snapshot {} is captured, but not durable yet", template.id))
+            })?
+        }
+        _ => Shown { template, name, is_durable: false }.into(),
+    };
+    Ok((StatusCode::CREATED, Json(described)))
+}
+
+pub async fn info(
+    State(api): State<Arc<Api>>,
+    Path(reference): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Described>, ApiError> {
+    describe(&api, &reference, wait).await.map(Json)
+}
+
+pub async fn list(
+    State(api): State<Arc<Api>>,
+    Query(filter): Query<Filter>,
+) -> Result<impl IntoResponse, ApiError> {
+    let limit = within("limit", filter.limit, 1..=PAGE_SIZE)?.unwrap_or(PAGE_SIZE) as usize;
+    let [sandbox, name, after] = [&filter.sandbox_id, &filter.name, &filter.next_token]
+        .map(|it| it.as_deref().filter(|it| !it.is_empty()));
+    if after.is_some_and(|token| !token.split_once('/').is_some_and(|(sandbox, _)| is_id(sandbox))) {
+        return Err(ApiError::invalid("nextToken is not one that this server gave"));
+    }
+    let checkpoints = &api.sandboxes.checkpoints;
+    let mut page = match name {
+        _ if sandbox.is_some_and(|id| !is_id(id)) => Vec::new(),
+        Some(name) => checkpoints.find(name).await?.into_iter().collect(),
+        None => checkpoints.list(sandbox, after, limit + 1).await?,
+    };
+    let token = (page.len() > limit).then(|| page[limit - 1].place()).flatten();
+    page.truncate(limit);
+    let page =
+        page.into_iter().map(Described::from).filter(|it| sandbox.is_none_or(|id| it.sandbox_id == id));
+    Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page.collect::<Vec<_>>())))
+}
+
+pub async fn delete(
+    State(api): State<Arc<Api>>,
+    Path(reference): Path<String>,
+) -> Result<StatusCode, ApiError> {
+    api.sandboxes.checkpoints.delete(&reference).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn rollback(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    Body(Rollback { snapshot_id, memory }): Body<Rollback>,
+) -> Result<Json<Detail>, ApiError> {
+    let sandbox = api.sandboxes.find(&id).await?;
+    sandbox.roll_back(api.sandboxes.template(&snapshot_id).await?, content(memory)).await?;
+    Ok(Json(Detail::new(&api, &sandbox.view().record)))
+}
+
+async fn describe(api: &Api, reference: &str, Wait { wait }: Wait) -> Result<Described, ApiError> {
+    let checkpoints = &api.sandboxes.checkpoints;
+    let unknown = || Error::Catalogue(aenv_registry_cache::Error::UnknownName(reference.into()));
+    let mut found = checkpoints.find(reference).await?.ok_or_else(unknown)?;
+    if wait == Some(Durability::Durable) && !found.is_durable {
+        let (publisher, id) = (checkpoints.clone(), found.template.id);
+        // A task of its own, so that a client that goes away cannot stop it between two writes.
+        tokio::spawn(async move { publisher.publish(id).await }).await.expect("it does not panic")?;
+        found = checkpoints.find(&id.to_string()).await?.ok_or_else(unknown)?;
+    }
+    Ok(found.into())
+}
+
+/// In full, with its tag.
+fn parse_name(text: &str) -> Result<Name, ApiError> {
+    let name: Name = text.parse().map_err(|error| ApiError::invalid(format!("{error}")))?;
+    Ok(name.candidates().swap_remove(0))
+}

@@ -1,0 +1,241 @@
+//! The snapshots that users take, from their capture until the store lists them.
+//!
+//! Such a snapshot is a template at once. Until it is durable only this node knows it, by a record that
+//! outlasts restarts, and a task sees it through: upload, entry, name.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_blockd_client::{Refusal, RefusalKind};
+use aenv_registry_cache::format::Format;
+use aenv_registry_cache::{Checkpoint, Name, SnapshotId, describe};
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::MutexGuard;
+
+use super::records;
+use super::template::Template;
+use crate::error::{Error, Result};
+use crate::node::Node;
+
+const PENDING: Format = Format { name: "pending checkpoint", magic: *b"AENVPEND", version: 1 };
+const RETRY_DELAY: Duration = Duration::from_secs(2);
+const CONCURRENT_READS: usize = 32;
+const LOCKS: usize = 64;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Pending {
+    template: Template,
+    /// False once a later checkpoint has been given its name.
+    has_name: bool,
+}
+
+impl Pending {
+    fn checkpoint(&self) -> &Checkpoint {
+        self.template.checkpoint.as_ref().expect("only checkpoints are pending")
+    }
+
+    fn name(&self) -> Option<&Name> {
+        self.checkpoint().name.as_ref().filter(|_| self.has_name)
+    }
+
+    fn shown(&self) -> Shown {
+        Shown { template: self.template.clone(), name: self.name().cloned(), is_durable: false }
+    }
+}
+
+/// A checkpoint as it is now.
+pub struct Shown {
+    pub template: Template,
+    pub name: Option<Name>,
+    pub is_durable: bool,
+}
+
+impl Shown {
+    pub fn place(&self) -> Option<String> {
+        Some(self.template.checkpoint.as_ref()?.place(self.template.id))
+    }
+}
+
+pub struct Checkpoints {
+    node: Arc<Node>,
+    folder: PathBuf,
+    pending: Mutex<HashMap<SnapshotId, Pending>>,
+    /// Writes and deletions of one name, or of one checkpoint with no name, take turns.
+    locks: [tokio::sync::Mutex<()>; LOCKS],
+    hasher: RandomState,
+}
+
+impl Checkpoints {
+    pub fn open(node: Arc<Node>, folder: PathBuf) -> std::io::Result<Arc<Self>> {
+        let found: Vec<Pending> = records::read_all(&folder, PENDING)?;
+        let pending = Mutex::new(found.iter().map(|it| (it.template.id, it.clone())).collect());
+        let locks = std::array::from_fn(|_| Default::default());
+        let all = Arc::new(Self { node, folder, pending, locks, hasher: RandomState::new() });
+        found.iter().for_each(|it| drop(tokio::spawn(all.clone().see_through(it.template.id))));
+        Ok(all)
+    }
+
+    pub fn add(self: &Arc<Self>, template: Template) -> Result<()> {
+        let (id, new) = (template.id, Pending { template, has_name: true });
+        let mut pending = self.pending.lock();
+        for older in pending.values_mut().filter(|it| it.name().is_some() && it.name() == new.name()) {
+            older.has_name = false;
+            self.save(older)?;
+        }
+        self.save(&new)?;
+        pending.insert(id, new);
+        tokio::spawn(self.clone().see_through(id));
+        Ok(())
+    }
+
+    pub fn pending(&self, reference: &str) -> Option<Template> {
+        self.find_pending(reference).map(|pending| pending.template)
+    }
+
+    pub fn is_pending(&self, id: SnapshotId) -> bool {
+        self.pending.lock().contains_key(&id)
+    }
+
+    /// `None` if that is no checkpoint.
+    pub async fn find(&self, reference: &str) -> Result<Option<Shown>> {
+        if let Some(pending) = self.find_pending(reference) {
+            return Ok(Some(pending.shown()));
+        }
+        match self.node.catalogue.resolve(reference).await {
+            Ok(snapshot) if snapshot.checkpoint.is_some() => {
+                self.show_stored(snapshot.into()).await.map(Some)
+            }
+            Ok(_) | Err(aenv_registry_cache::Error::UnknownName(_)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Up to `limit` of them, by sandbox and then by time, from after a place.
+    pub async fn list(&self, sandbox: Option<&str>, after: Option<&str>, limit: usize) -> Result<Vec<Shown>> {
+        // Before the store is asked, so that one which moves there meanwhile is in one list or both.
+        let of_sandbox = |it: &&Pending| sandbox.is_none_or(|sandbox| it.checkpoint().sandbox == sandbox);
+        let pending: Vec<_> = self.pending.lock().values().filter(of_sandbox).map(Pending::shown).collect();
+        let catalogue = &self.node.catalogue;
+        let stored = catalogue.checkpoints(sandbox, after).take(limit).map_err(Error::from);
+        let stored = stored
+            .map_ok(|(_, id)| async move { self.show_stored(catalogue.snapshot(id).await?.into()).await });
+        let stored: Vec<_> = stored.try_buffered(CONCURRENT_READS).try_collect().await?;
+
+        let mut all: Vec<_> =
+            pending.into_iter().filter(|it| it.place().as_deref() > after).chain(stored).collect();
+        all.sort_by_cached_key(Shown::place);
+        all.dedup_by_key(|it| it.template.id);
+        all.truncate(limit);
+        Ok(all)
+    }
+
+    /// Deletes a checkpoint, or any other template's name.
+    pub async fn delete(&self, reference: &str) -> Result<()> {
+        let Some(found) = self.find_pending(reference) else {
+            return Ok(self.node.catalogue.delete(reference).await.map(drop)?);
+        };
+        let (id, catalogue) = (found.template.id, &self.node.catalogue);
+        let _turn = self.lock(&found).await;
+        let name = self.pending.lock().get(&id).and_then(|it| it.name().cloned());
+        // Or what the name meant before would come back in its place.
+        if let Some(name) = name {
+            catalogue.unset_name(&name).await?;
+        }
+        catalogue.delete_checkpoint(id, found.checkpoint()).await?;
+        self.forget(id).await
+    }
+
+    /// Makes one attempt to bring a checkpoint into the store, unless it is there.
+    pub async fn publish(&self, id: SnapshotId) -> Result<()> {
+        let Some(found) = self.pending.lock().get(&id).cloned() else { return Ok(()) };
+        self.node.blockd.await_durable(id).await?;
+        let _turn = self.lock(&found).await;
+        let Some(pending) = self.pending.lock().get(&id).cloned() else { return Ok(()) };
+        self.node.catalogue.put_checkpoint(id, pending.checkpoint()).await?;
+        if let Some(name) = pending.name() {
+            self.node.catalogue.set_name(name, id).await?;
+        }
+        self.forget(id).await
+    }
+
+    async fn see_through(self: Arc<Self>, id: SnapshotId) {
+        let mut has_warned = false;
+        while let Err(error) = self.publish(id).await {
+            if let Error::Blockd(aenv_blockd_client::Error::Refused(Refusal {
+                kind: RefusalKind::NotFound,
+                ..
+            })) = error
+            {
+                if self.is_pending(id) {
+                    tracing::error!(%id, "a snapshot was lost with the node before it was durable");
+                }
+                return drop(self.forget(id).await);
+            }
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!(%id, error = describe(&error), "a snapshot is on this node alone so far");
+            }
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+    }
+
+    async fn show_stored(&self, template: Template) -> Result<Shown> {
+        let mut name = template.checkpoint.as_ref().and_then(|checkpoint| checkpoint.name.clone());
+        if let Some(given) = &name {
+            let meant = match self.pending(&given.to_string()) {
+                Some(later) => Some(later.id),
+                None => self.node.catalogue.name(given).await?.map(|named| named.snapshot),
+            };
+            name = name.filter(|_| meant == Some(template.id));
+        }
+        Ok(Shown { template, name, is_durable: true })
+    }
+
+    fn find_pending(&self, reference: &str) -> Option<Pending> {
+        let pending = self.pending.lock();
+        let by_id = reference.parse().ok().and_then(|id| pending.get(&id));
+        let named = |name: Name| pending.values().find(|it| it.name() == Some(&name));
+        by_id.or_else(|| reference.parse::<Name>().ok()?.candidates().into_iter().find_map(named)).cloned()
+    }
+
+    async fn lock(&self, pending: &Pending) -> MutexGuard<'_, ()> {
+        let hash = match &pending.checkpoint().name {
+            Some(name) => self.hasher.hash_one(name),
+            None => self.hasher.hash_one(pending.template.id),
+        };
+        self.locks[hash as usize % LOCKS].lock().await
+    }
+
+    fn save(&self, pending: &Pending) -> Result<()> {
+        PENDING.write_file(&self.folder.join(pending.template.id.to_string()), pending).map_err(Error::Record)
+    }
+
+    async fn forget(&self, id: SnapshotId) -> Result<()> {
+        {
+            let mut pending = self.pending.lock();
+            records::remove(&self.folder.join(id.to_string())).map_err(Error::Record)?;
+            pending.remove(&id);
+        }
+        self.node.release(id).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_pinned() {
+        let body = concat!(
+            r#"{"template":{"id":"01010101010101010101010101010101","parent":null,"disk_size":1,"#,
+            r#""config":{"env":{},"user":null,"workdir":null},"machine":null,"checkpoint":null},"has_name":true}"#
+        );
+        let bytes = PENDING.seal_json(&serde_json::from_str::<Pending>(body).unwrap());
+        assert_eq!(bytes[..bytes.len() - 16], [b"AENVPEND\x01\0\0\0", body.as_bytes()].concat());
+    }
+}

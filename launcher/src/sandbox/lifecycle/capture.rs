@@ -1,0 +1,162 @@
+//! The steps that capture a VM: pausing, forking and taking a snapshot.
+
+use std::time::Duration;
+
+use aenv_registry_cache::{Checkpoint, Name, SnapshotId};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Lifecycle;
+use crate::error::{Error, Result};
+use crate::sandbox::handle::Sandbox;
+use crate::sandbox::machine::Label;
+use crate::sandbox::record::{Record, State};
+use crate::sandbox::template::Template;
+
+const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a capture holds, or what of one is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    Full,
+    DiskOnly,
+}
+
+pub struct Pause {
+    pub content: Content,
+    pub require_healthy: bool,
+}
+
+pub struct TakeSnapshot {
+    pub content: Content,
+    pub name: Option<Name>,
+}
+
+impl Lifecycle {
+    /// Freezes the guest and records that. [`Self::finish_pause`] must follow.
+    pub(super) async fn begin_pause(&mut self, Pause { content, require_healthy }: Pause) -> Result<()> {
+        self.require_running()?;
+        if let (State::Parked, Content::Full) = (&self.record.state, content) {
+            return self
+                .commit(Record { state: State::Paused { since: Timestamp::now() }, ..self.record.clone() });
+        }
+        self.wake().await?;
+        if require_healthy {
+            self.machine().guest().wait_ready(HEALTH_PATIENCE).await.map_err(Error::Unresponsive)?;
+        }
+        let frozen = self.machine().freeze(content).await.and_then(|()| {
+            let state =
+                State::Pausing { placement: self.machine().placement(), since: Timestamp::now(), content };
+            self.commit(Record { state, ..self.record.clone() })
+        });
+        if frozen.is_err() {
+            self.thaw().await;
+        }
+        frozen
+    }
+
+    /// After a failure the guest stays frozen, so the sandbox is as paused as it is said to be.
+    pub(super) async fn finish_pause(&mut self) -> Result<()> {
+        if let State::Pausing { since, content, .. } = self.record.state {
+            self.put_away(content, State::Paused { since }).await?;
+            tracing::info!(sandbox = self.record.id, "paused");
+        }
+        Ok(())
+    }
+
+    pub(super) async fn pause_at_timeout(&mut self) -> Result<()> {
+        let pause = |content| Pause { content, require_healthy: false };
+        match self.begin_pause(pause(self.record.spec.terms.timeout_keeps)).await {
+            // A guest that cannot write its disk out must not outlive its deadline for that, nor lose its writes.
+            Err(Error::Unresponsive(_)) => self.begin_pause(pause(Content::Full)).await,
+            outcome => outcome,
+        }
+    }
+
+    /// Captures the frozen VM, records `state`, and ends the VM.
+    pub(super) async fn put_away(&mut self, content: Content, state: State) -> Result<()> {
+        let previous = self.record.snapshot;
+        self.capture_own(content, state).await?;
+        if let Some(machine) = self.machine.take() {
+            machine.stop().await;
+        }
+        self.all.sync_later(&self.record.id);
+        self.all.release(previous).await;
+        Ok(())
+    }
+
+    pub(super) async fn fork(
+        &mut self,
+        count: usize,
+        timeout_seconds: Option<u32>,
+    ) -> Result<Vec<Result<Sandbox>>> {
+        self.settle().await?;
+        if self.machine.is_some() {
+            let previous = self.record.snapshot;
+            let captured = async {
+                self.machine().freeze(Content::Full).await?;
+                self.capture_own(Content::Full, self.record.state.clone()).await
+            };
+            let captured = captured.await;
+            self.thaw().await;
+            captured?;
+            self.all.release(previous).await;
+        }
+        // The children start within this step, so that the snapshot cannot be released under them.
+        let origin = self.origin(self.latest_snapshot(), self.record.content).await?;
+        let mut spec = self.record.spec.clone();
+        spec.terms.timeout_seconds = timeout_seconds.unwrap_or(spec.terms.timeout_seconds);
+        spec.forked_from.push(self.record.id.clone());
+        Ok(futures::future::join_all((0..count).map(|_| self.all.start(spec.clone(), origin))).await)
+    }
+
+    pub(super) async fn take_snapshot(
+        &mut self,
+        TakeSnapshot { content, name }: TakeSnapshot,
+    ) -> Result<Template> {
+        self.require_running()?;
+        self.wake().await?;
+        let Record { id: sandbox, spec, .. } = self.record.clone();
+        let (metadata, env) = (spec.terms.metadata, spec.terms.env);
+        let checkpoint =
+            Some(Checkpoint { sandbox, taken_at: Timestamp::now(), name, metadata, env, added_bytes: None });
+        let label = Label { checkpoint: checkpoint.clone(), ..self.label() };
+        let captured = async {
+            self.machine().freeze(content).await?;
+            self.machine().capture(content, label).await
+        };
+        let captured = captured.await;
+        self.thaw().await;
+
+        let (id, parent) = (captured?, Some(spec.parent));
+        let machine = (content == Content::Full).then(|| self.machine().description());
+        let template =
+            Template { id, parent, disk_size: spec.disk_size, config: spec.config, machine, checkpoint };
+        let mut record = self.record.clone();
+        record.spec.parent = id;
+        if let Err(error) = self.commit(record).and_then(|()| self.all.checkpoints.add(template.clone())) {
+            self.all.release(Some(id)).await;
+            return Err(error);
+        }
+        Ok(template)
+    }
+
+    /// Captures the frozen VM as the sandbox's own snapshot, and records that together with `state`.
+    async fn capture_own(&mut self, content: Content, state: State) -> Result<SnapshotId> {
+        let id = self.machine().capture(content, self.label()).await?;
+        let committed = self.commit(Record { snapshot: Some(id), content, state, ..self.record.clone() });
+        if committed.is_err() {
+            self.all.release(Some(id)).await;
+        }
+        committed.map(|()| id)
+    }
+
+    fn label(&self) -> Label {
+        Label {
+            parent: Some(self.record.spec.parent),
+            config: self.record.spec.config.clone(),
+            checkpoint: None,
+        }
+    }
+}
