@@ -14,7 +14,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-lab lint
-.PHONY: test-images-long test-gc-long bench-import bench-scale
+.PHONY: test-images-long test-gc-long bench-import bench-starts bench-scale
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -68,6 +68,10 @@ test-gc-long: needs-build
 bench-import: needs-bench-import
 	$(CARGO) build --release -p aenv-storage-tools --bin aenv-image
 	$(AS_ROOT) python3 -B benches/import.py
+
+bench-starts: needs-bench-scale needs-bench-import assets release $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(AS_ROOT) $(VENV)/bin/python -B benches/starts.py $(BENCH_FLAGS)
 
 bench-scale: needs-bench-scale assets release
 	scripts/install-minio target/tools

@@ -31,6 +31,7 @@ mod layer;
 mod pack;
 pub mod prefetch;
 mod registry;
+mod shelf;
 mod stack;
 mod stock;
 mod store;

@@ -13,6 +13,7 @@ use crate::fetch::Fetcher;
 use crate::format::FormatError;
 use crate::gc::{Generation, Holds, Member, Object};
 use crate::layer::stored::{AnyLocator, AnyRecord};
+use crate::shelf::Shelf;
 use crate::store::keys;
 use crate::write::KnownChunks;
 use crate::{
@@ -20,9 +21,8 @@ use crate::{
     Store,
 };
 
-/// Layers and stacks kept decoded after their last use. Each is about a thousandth of its data's size.
-const OPEN_LAYERS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-const OPEN_STACKS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+/// The memory for layers that are kept decoded after their last use, and as much again for stacks.
+const KEPT_OPEN: u64 = 64 << 20;
 const SNAPSHOT_RECORDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const CONCURRENT_LOADS: usize = 32;
 
@@ -42,14 +42,14 @@ pub(crate) struct Shared {
     pub member: OnceLock<Arc<Member>>,
     /// Records never change, but one that was read in an earlier generation may be gone.
     pub snapshots: Mutex<LruCache<SnapshotId, (Snapshot, Generation)>>,
-    layers: Mutex<LruCache<LayerId, Arc<Layer>>>,
-    stacks: Mutex<LruCache<Vec<LayerId>, Arc<Stack>>>,
+    layers: Mutex<Shelf<LayerId, Layer>>,
+    stacks: Mutex<Shelf<Vec<LayerId>, Stack>>,
 }
 
 impl Shared {
     pub fn close_unused(&self) {
-        self.stacks.lock().clear();
-        self.layers.lock().clear();
+        self.stacks.lock().drop_unused();
+        self.layers.lock().drop_unused();
     }
 }
 
@@ -66,8 +66,8 @@ impl Registry {
             holds: Holds::default(),
             member: OnceLock::new(),
             snapshots: Mutex::new(LruCache::new(SNAPSHOT_RECORDS)),
-            layers: Mutex::new(LruCache::new(OPEN_LAYERS)),
-            stacks: Mutex::new(LruCache::new(OPEN_STACKS)),
+            layers: Mutex::new(Shelf::new(KEPT_OPEN)),
+            stacks: Mutex::new(Shelf::new(KEPT_OPEN)),
         };
         Self { shared: Arc::new(shared) }
     }
@@ -97,19 +97,21 @@ impl Registry {
     }
 
     async fn find_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
-        if let Some(stack) = self.shared.stacks.lock().get(ids) {
-            return Ok(stack.clone());
+        if let Some(stack) = self.shared.stacks.lock().get(&ids.to_vec()) {
+            return Ok(stack);
         }
         let loads = stream::iter(ids.to_vec()).map(|id| self.open_layer(id));
         let layers = loads.buffered(CONCURRENT_LOADS).try_collect().await?;
         let stack = Arc::new(Stack::new(layers, self.shared.fetcher.clone()));
-        self.shared.stacks.lock().put(ids.to_vec(), stack.clone());
+        // It keeps its layers open, and its own index is no larger than theirs.
+        let size = stack.layers().iter().map(|layer| 2 * memory_of(layer)).sum();
+        self.shared.stacks.lock().put(ids.to_vec(), stack.clone(), size);
         Ok(stack)
     }
 
     pub async fn open_layer(&self, id: LayerId) -> Result<Arc<Layer>> {
         if let Some(layer) = self.shared.layers.lock().get(&id) {
-            return Ok(layer.clone());
+            return Ok(layer);
         }
         let hold = self.shared.holds.hold(Object::Layer(id));
         let loaded = futures::join!(
@@ -168,7 +170,7 @@ impl Registry {
 
     pub(crate) fn remember(&self, layer: Layer) -> Arc<Layer> {
         let layer = Arc::new(layer);
-        self.shared.layers.lock().put(layer.id(), layer.clone());
+        self.shared.layers.lock().put(layer.id(), layer.clone(), memory_of(&layer));
         layer
     }
 
@@ -190,4 +192,9 @@ impl Registry {
         }
         Ok((value, generation))
     }
+}
+
+/// An estimate, with a floor that also bounds how many small layers are kept.
+fn memory_of(layer: &Layer) -> u64 {
+    (3 * layer.weight()).max(32 << 10)
 }

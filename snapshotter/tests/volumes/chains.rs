@@ -18,7 +18,10 @@ async fn merging_moves_no_data_and_leaves_every_earlier_step_and_the_image_alone
     for step in 1..=200 {
         let (stack, stats) = node.seal(&volume).await.store(&node.registry, &Content::Disk).await.unwrap();
         volume.rebase();
-        assert!(stack.layers().len() <= 12 && (step == 1 || stats.bytes_written <= 4 * BLOCK as u64), "{stats:?}");
+        assert!(
+            stack.layers().len() <= 12 && (step == 1 || stats.bytes_written <= 4 * BLOCK as u64),
+            "{stats:?}"
+        );
         steps.push((stack.layer_ids(), model.clone()));
 
         let (at, length) = (random.random_range(0..BLOCKS - 4) * BLOCK, random.random_range(1..=4) * BLOCK);
@@ -61,14 +64,19 @@ async fn only_a_clean_ext4_loses_its_free_blocks_and_stays_sound() {
             run("debugfs", &["-w", "-R", request, "disk"]);
         }
 
-        let (node, disk) = (Node::open(folder.path()).await, std::fs::read(folder.path().join("disk")).unwrap());
+        let (node, disk) =
+            (Node::open(folder.path()).await, std::fs::read(folder.path().join("disk")).unwrap());
         let volume = node.zeros(disk.len()).await;
         volume.write(0, &disk).await.unwrap();
         let sealed = node.seal(&volume).await;
         sealed.deltas()[0].mark_clean();
         let (_, stats) = sealed.store(&node.registry, &Content::Disk).await.unwrap();
         volume.rebase();
-        assert_eq!(stats.bytes_stored as usize / FILE, if is_trimmed { 1 } else { 2 }, "{options:?} {trouble}");
+        assert_eq!(
+            stats.bytes_stored as usize / FILE,
+            if is_trimmed { 1 } else { 2 },
+            "{options:?} {trouble}"
+        );
         if is_trimmed {
             std::fs::write(folder.path().join("disk"), contents(&volume).await).unwrap();
             run("e2fsck", &["-fn", "disk"]);
