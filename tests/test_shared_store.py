@@ -120,9 +120,13 @@ def test_a_node_that_was_given_up_starts_anew(nodes):
     )
     assert str(node.home) in members[0]["place"]
     nodes[1].reset()
-    assert "Fenced the node" in node.run("aenv-image", "gc", "--fence", status["node"]).stderr
     node.for_sdk()
-    eventually(lambda: "starts anew" in (node.home / "blockd/log").read_text(), "it has noticed")
+    doomed = Sandbox.create(**PATIENT)
+    assert "Fenced the node" in node.run("aenv-image", "gc", "--fence", status["node"]).stderr
+    route = f"/sandboxes/{doomed.sandbox_id}"
+    eventually(
+        lambda: "gave this node up" in node.http.get(route).text, "what it ran has ended, and says why"
+    )
     with Sandbox.create(**PATIENT) as sandbox:
         node.run("aenv", "pause", sandbox.sandbox_id, "--wait", "durable")
     assert node.status()["pid"] != status["pid"]

@@ -215,3 +215,26 @@ def test_what_another_vmm_cannot_restore_says_so_and_starts_from_its_disk(node, 
             copy.kill()
     node.run("aenv", "snapshot", "delete", taken)
     assert node.http.get(f"/sandboxes/{sandbox.sandbox_id}").status_code == 404
+
+
+def test_snapshots_wait_and_are_then_refused_while_too_much_waits_for_the_store(node, fallback):
+    with Node(AENV_STORE=node.store, AENV_BACKLOG_SIZE="1KiB", **fallback) as small:
+        small.start().for_sdk()
+        sandbox = Sandbox.create(**PATIENT)
+        # Most new locators then have nowhere to go, so an upload soon fails.
+        locators = node.home / "store/locators"
+        obstacles = [path for number in range(256) if not (path := locators / f"{number:02x}").exists()]
+        for path in obstacles:
+            path.symlink_to("nowhere")
+        try:
+            taken = [sandbox.create_snapshot().snapshot_id]
+            with pytest.raises(Exception, match="waiting for the store"):
+                for _ in range(20):
+                    taken.append(sandbox.create_snapshot().snapshot_id)
+        finally:
+            for path in obstacles:
+                path.unlink()
+        assert sandbox.commands.run("echo unharmed").stdout == "unharmed\n"
+        small.await_durable()
+        small.run("aenv", "snapshot", "delete", sandbox.create_snapshot().snapshot_id, *taken)
+        sandbox.kill()

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aenv_blockd_client::{Capture, MachineState, OnFault, Refusal};
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId};
-use aenv_snapshotter::{Layers, LayersRecord, copy_private_pages};
+use aenv_snapshotter::{Delta, Layers, LayersRecord, copy_private_pages};
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
@@ -47,6 +47,10 @@ pub struct Captured {
     pub memory: Option<(Layers, MachineState)>,
     /// For each disk, where copies of pages of the memory are likely to be. Lost in a restart.
     pub recent: Vec<Vec<Range<u64>>>,
+    /// The disk space of its own deltas, the top ones.
+    pub size: u64,
+    /// If it is a checkpoint, the deltas that no earlier one has.
+    pub claimed: Vec<Arc<Delta>>,
     pub hurry: Notify,
     pub released: CancellationToken,
     /// How the latest attempt to upload it ended.
@@ -58,7 +62,11 @@ impl Captured {
         let top = disks.first().and_then(|root| root.deltas().last());
         top.filter(|_| label.is_clean).inspect(|delta| delta.mark_clean());
         let (hurry, released, outcome) = Default::default();
-        Self { label, disks, memory, recent: Vec::new(), hurry, released, outcome }
+        let all = || disks.iter().chain(memory.as_ref().map(|(layers, _)| layers)).map(Layers::deltas);
+        let size = all().filter_map(<[_]>::last).map(|delta| delta.unstored_bytes()).sum();
+        let claimed =
+            all().flatten().filter(|delta| label.checkpoint.is_some() && delta.claim()).cloned().collect();
+        Self { label, disks, memory, size, claimed, recent: Vec::new(), hurry, released, outcome }
     }
 
     pub fn all_layers(&self) -> impl Iterator<Item = &Layers> {

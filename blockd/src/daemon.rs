@@ -64,6 +64,7 @@ pub struct Daemon {
     pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
     pub kept: Mutex<HashMap<SnapshotId, Kept>>,
     pub uploads: Semaphore,
+    pub small_uploads: Semaphore,
     pub faults: watch::Sender<()>,
     /// Told when a write finds the disk full.
     pub disk_full: Arc<Notify>,

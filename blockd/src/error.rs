@@ -33,6 +33,8 @@ pub enum Error {
     Lacks(SnapshotId, &'static str),
     #[error("the devices have had a storage fault: {0}")]
     Faulted(String),
+    #[error("{} MiB of captures are waiting for the store, and the bound is {} MiB (AENV_BACKLOG_SIZE)", .bytes >> 20, .bound >> 20)]
+    Backlog { bytes: u64, bound: u64 },
     #[error("{0}")]
     BadRequest(String),
 }
@@ -65,7 +67,8 @@ impl From<Error> for Refusal {
             | Error::Cache(ControlError::NotPinned(_)) => RefusalKind::NotFound,
             Error::Store(Name(_)) | Error::Cache(ControlError::Bound(_)) => RefusalKind::Invalid,
             Error::Cache(ControlError::PastBound { .. } | ControlError::Pinned(_)) => RefusalKind::Pinned,
-            Error::Store(Unavailable { .. })
+            Error::Backlog { .. }
+            | Error::Store(Unavailable { .. })
             | Error::Volume(aenv_snapshotter::Error::Store(Unavailable { .. })) => {
                 RefusalKind::StoreUnavailable
             }

@@ -69,6 +69,11 @@ impl Folder {
         self.path.join(KEPT)
     }
 
+    /// An empty file, from when the node learns that it was fenced until it has joined again.
+    pub fn fenced(&self) -> PathBuf {
+        self.path.join("fenced")
+    }
+
     pub fn identity(&self) -> PathBuf {
         self.path.join("node")
     }

@@ -23,6 +23,7 @@ const IDENTITY: Format = Format { name: "node identity", magic: *b"AENVNODE", ve
 const KEPT: Format = Format { name: "kept snapshot", magic: *b"AENVKEPT", version: 1 };
 /// A reset must end also when the store is away.
 const REST_PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct KeptRecord {
@@ -81,16 +82,32 @@ impl Daemon {
             let is_guests = KEPT.read_file(&self.kept_path(id)).map_or(true, |it: KeptRecord| it.is_guests);
             self.kept.lock().insert(id, Kept { is_guests, _hold: self.registry.hold_own(id) });
         }
-        self.registry.enrol(Membership::node(self.id, self.settings.home.root()));
-        let registry = self.registry.clone();
+        let is_starting_anew = self.was_fenced();
+        self.registry
+            .enrol(Membership { is_starting_anew, ..Membership::node(self.id, self.settings.home.root()) });
+        let (registry, mark) = (self.registry.clone(), self.folder.fenced());
         tokio::spawn(async move {
+            if is_starting_anew {
+                while registry.join().await.is_err() || folder::remove(&mark).is_err() {
+                    tokio::time::sleep(RETRY_DELAY).await;
+                }
+            }
             registry.fenced().await;
             tracing::error!(
                 "an operator gave this node up, so what it knows of the store is void; it starts anew"
             );
+            while let Err(error) = std::fs::write(&mark, "") {
+                tracing::warn!(%error, "that cannot be written down yet");
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
             std::process::exit(1);
         });
         Ok(())
+    }
+
+    /// If so, no capture or device from before may ever become durable: a collector has ignored their layers.
+    pub fn was_fenced(&self) -> bool {
+        self.folder.fenced().exists()
     }
 
     pub fn kept_path(&self, id: SnapshotId) -> PathBuf {

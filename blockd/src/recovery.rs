@@ -11,7 +11,7 @@ use std::sync::Arc;
 use aenv_overlaybd::WritableError;
 use aenv_registry_cache::Error::Missing;
 use aenv_registry_cache::format::Format;
-use aenv_registry_cache::{Cache, Registry, SnapshotId, Store, describe, gc};
+use aenv_registry_cache::{Cache, Registry, SnapshotId, Store, describe};
 use aenv_settings::Settings;
 use aenv_snapshotter::{Layers, Scratch, Volume};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -35,6 +35,7 @@ const BLANK_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 const LABELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Each upload compresses on up to three threads; more would take the CPU from guests.
 const CONCURRENT_UPLOADS: usize = 2;
+const CONCURRENT_SMALL_UPLOADS: usize = 16;
 const CONCURRENT_RECOVERIES: usize = 32;
 
 pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
@@ -55,6 +56,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         blank_files: Mutex::new(LruCache::new(BLANK_FILES)),
         kept: Mutex::default(),
         uploads: Semaphore::new(CONCURRENT_UPLOADS),
+        small_uploads: Semaphore::new(CONCURRENT_SMALL_UPLOADS),
         faults: Default::default(),
         disk_full: Arc::default(),
         labels: Mutex::new(LruCache::new(LABELS)),
@@ -101,10 +103,10 @@ async fn load_all<R: DeserializeOwned, T, F: Future<Output = Result<Option<T>>>>
         let opened = async { open(format.read_file(&path).map_err(Error::file(&path))?).await }.await;
         let why = match opened {
             Ok(Some(value)) => return Ok(Some(value)),
-            Ok(None) => "it was not synced before the machine restarted".into(),
+            Ok(None) => "it did not outlast a restart of the machine, or the fencing of this node".into(),
             Err(error) if is_lost(&error) => describe(&error),
             Err(error @ Error::Volume(aenv_snapshotter::Error::Store(Missing { .. })))
-                if gc::is_fenced(daemon.registry.store(), daemon.id).await? =>
+                if daemon.was_fenced() =>
             {
                 format!("this node was fenced, and {}", describe(&error))
             }
@@ -134,6 +136,9 @@ impl Daemon {
         if record.boot_id != self.boot_id && !self.marker_path(record.label.id).exists() {
             return Ok(None);
         }
+        if self.was_fenced() {
+            return Ok(None);
+        }
         let (mut disks, mut memory) = (Vec::new(), None);
         for disk in &record.disks {
             disks.push(Layers::open(&self.registry, &self.scratch, disk).await?);
@@ -159,6 +164,10 @@ impl Daemon {
 
         let (mut disks, mut file, mut sink) = (Vec::new(), None, None);
         for (device, ublk_id) in opened {
+            if self.was_fenced() {
+                device
+                    .set_fault("an operator gave this node up, so its layers may have been collected".into());
+            }
             let mut ublk = None;
             match ublk_id {
                 Some(id) => match self.ublk.recover(id, &device).await {

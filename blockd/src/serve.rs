@@ -121,6 +121,7 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::Detach { owner } => reply(daemon.detach(&owner).await?),
         Request::Capture(capture) => reply(daemon.capture(capture).await?),
         Request::AwaitDurable { snapshot, hurry } => reply(daemon.await_durable(snapshot, hurry).await?),
+        Request::AwaitRoom => reply(daemon.await_room().await?),
         Request::Release { snapshot } => reply(daemon.release(snapshot)?),
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
         Request::Status => reply(daemon.status()),

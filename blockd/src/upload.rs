@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_blockd_client::Refusal;
 use aenv_registry_cache::{Checkpoint, Disk, Memory, Snapshot, SnapshotId, describe};
@@ -17,6 +17,10 @@ use crate::folder;
 const UPLOAD_DELAY: Duration = Duration::from_secs(2);
 /// With this many local deltas a capture is stored at once and even if released, since each slows reads.
 const DEEP_CHAIN: usize = 8;
+/// Up to this size an upload is mostly round trips, so many run at once.
+const SMALL_UPLOAD: u64 = 32 << 20;
+/// Inside the 60 seconds that E2B's clients wait.
+const BACKLOG_PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
 
 impl Daemon {
@@ -39,7 +43,25 @@ impl Daemon {
                 return outcome.borrow().clone().unwrap_or(Ok(()));
             }
         }
-        Ok(self.registry.catalogue().snapshot(id).await.map(drop).map_err(Error::from)?)
+        let found = self.registry.catalogue().snapshot(id).await;
+        if found.is_err() {
+            // Callers give a snapshot up for lost, which a store that only looks empty must not cause.
+            self.registry.confirm_membership().await.map_err(Error::from)?;
+        }
+        Ok(found.map(drop).map_err(Error::from)?)
+    }
+
+    /// Waits, for a while, until the captures that are not durable are within their bound.
+    pub async fn await_room(&self) -> Result<()> {
+        let (bound, began) = (self.settings.backlog_size, Instant::now());
+        loop {
+            let captures: Vec<_> = self.captures.lock().values().cloned().collect();
+            match captures.iter().map(|captured| captured.size).sum::<u64>() {
+                bytes if bytes <= bound => return Ok(()),
+                bytes if began.elapsed() > BACKLOG_PATIENCE => return Err(Error::Backlog { bytes, bound }),
+                _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
     }
 
     pub fn release(&self, id: SnapshotId) -> Result<()> {
@@ -97,7 +119,9 @@ impl Daemon {
         for layers in &captured.disks {
             layers.verify(&self.registry).await?;
         }
-        let _permit = self.uploads.acquire().await;
+        let deltas = captured.all_layers().flat_map(|layers| layers.deltas());
+        let is_small = deltas.map(|delta| delta.unstored_bytes()).sum::<u64>() <= SMALL_UPLOAD;
+        let _permit = if is_small { &self.small_uploads } else { &self.uploads }.acquire().await;
         let (mut stacks, mut disks, mut disk_bytes) = (Vec::new(), Vec::new(), 0);
         for layers in &captured.disks {
             let (stack, stats) = layers.store(&self.registry, &Content::Disk).await?;
@@ -128,8 +152,10 @@ impl Daemon {
 
         let Label { id, parent, config, checkpoint, .. } = captured.label.clone();
         if !captured.released.is_cancelled() {
-            let checkpoint =
-                checkpoint.map(|it| Checkpoint { added_bytes: Some(disk_bytes + memory_bytes), ..it });
+            let checkpoint = checkpoint.map(|it| Checkpoint {
+                added_bytes: Some(captured.claimed.iter().map(|delta| delta.added_bytes()).sum()),
+                ..it
+            });
             self.registry.put_own(&Snapshot { id, parent, disks, config, memory, checkpoint }).await?;
             tracing::info!(%id, disk_bytes, memory_bytes, "a snapshot is durable");
         }

@@ -28,6 +28,8 @@ pub struct Node {
     pub guest_image: GuestImage,
     pub blanks: Mutex<HashMap<Shape, Arc<OnceCell<SnapshotId>>>>,
     pub starts: Semaphore,
+    /// Apart, so that a parked sandbox never queues behind starts that are waiting for memory.
+    pub wakes: Semaphore,
     pub start_limit: Duration,
     faults: watch::Receiver<Vec<Fault>>,
 }
@@ -56,6 +58,7 @@ impl Node {
             guest_image,
             blanks: Mutex::default(),
             starts,
+            wakes: Semaphore::new(cores * STARTS_PER_CORE),
             start_limit: settings.start_limit,
             faults,
         }

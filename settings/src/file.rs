@@ -12,6 +12,7 @@ pub struct Values {
     pub home: Option<PathBuf>,
     pub store: Option<String>,
     pub cache_size: Option<Size>,
+    pub backlog_size: Option<Size>,
     pub front_end: Option<FrontEndChoice>,
     pub stall_seconds: Option<u64>,
     pub api_addr: Option<String>,

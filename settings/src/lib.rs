@@ -28,6 +28,7 @@ const DEFAULT_ASSETS: &str = "/var/cache/aenv";
 const DEFAULT_API_ADDR: &str = "127.0.0.1:8000";
 const DEFAULT_CACHE_SIZE: u64 = 10 << 30;
 const MIN_CACHE_SIZE: u64 = 8 << 20;
+const DEFAULT_BACKLOG_SIZE: u64 = 32 << 30;
 const MIN_MEMORY_LIMIT: u64 = 64 << 20;
 const DEFAULT_STALL_SECONDS: u64 = 120;
 /// Inside the 60 seconds that E2B's clients wait, so that they hear the cause.
@@ -43,6 +44,8 @@ pub enum SettingsError {
     CacheSize(String),
     #[error("the cache size {0:?} is below the least that works, 8MiB")]
     CacheTooSmall(String),
+    #[error("the backlog size {0:?} is not a size with a unit, such as 32GiB")]
+    BacklogSize(String),
     #[error("the memory limit {0:?} is not a size of 64MiB or more, with its unit")]
     MemoryLimit(String),
     #[error("the interval of garbage collection is not valid: {0}")]
@@ -91,6 +94,9 @@ pub struct SettingsArgs {
     /// The bound of the local cache, such as 64MiB or 2TiB [default: 10GiB]
     #[arg(long, global = true, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
     pub cache_size: Option<String>,
+    /// With more than this waiting for the store, snapshots and forks wait too [default: 32GiB]
+    #[arg(long, global = true, env = "AENV_BACKLOG_SIZE", value_name = "SIZE")]
+    pub backlog_size: Option<String>,
     /// How disks are served [default: auto]
     #[arg(long, global = true, env = "AENV_FRONT_END")]
     pub front_end: Option<FrontEndChoice>,
@@ -135,6 +141,7 @@ pub struct Settings {
     /// The store's URL.
     pub store: String,
     pub cache_size: u64,
+    pub backlog_size: u64,
     pub front_end: FrontEndChoice,
     pub stall_limit: Duration,
 }
@@ -156,11 +163,13 @@ impl SettingsArgs {
         let file = self.read_file()?;
         let home = Home::new(absolute(self.home.clone().or(file.home), DEFAULT_HOME)?);
         let cache_size = first_given(&self.cache_size, file.cache_size.map(file::Size::into_text));
+        let backlog_size = first_given(&self.backlog_size, file.backlog_size.map(file::Size::into_text));
         let stall_seconds = self.stall_seconds.or(file.stall_seconds).unwrap_or(DEFAULT_STALL_SECONDS);
         Ok(Settings {
             store: first_given(&self.store, file.store)
                 .unwrap_or_else(|| format!("file://{}", home.default_store().display())),
             cache_size: cache_size.map_or(Ok(DEFAULT_CACHE_SIZE), parse_cache_size)?,
+            backlog_size: backlog_size.map_or(Ok(DEFAULT_BACKLOG_SIZE), parse_backlog_size)?,
             front_end: self.front_end.or(file.front_end).unwrap_or_default(),
             stall_limit: Duration::from_secs(stall_seconds),
             home,
@@ -214,6 +223,7 @@ impl Settings {
             .env("AENV_HOME", self.home.root())
             .env("AENV_STORE", &self.store)
             .env("AENV_CACHE_SIZE", format!("{}B", self.cache_size))
+            .env("AENV_BACKLOG_SIZE", format!("{}B", self.backlog_size))
             .env("AENV_STALL_SECONDS", self.stall_limit.as_secs().to_string())
             .env("AENV_FRONT_END", format!("{:?}", self.front_end).to_lowercase())
             .env_remove("AENV_API_KEY");
@@ -267,6 +277,10 @@ pub fn parse_cache_size(text: String) -> Result<u64, SettingsError> {
         Ok(_) => Err(SettingsError::CacheTooSmall(text)),
         Err(_) => Err(SettingsError::CacheSize(text)),
     }
+}
+
+fn parse_backlog_size(text: String) -> Result<u64, SettingsError> {
+    text.parse().map(|ByteSize(size)| size).map_err(|_| SettingsError::BacklogSize(text))
 }
 
 fn parse_memory_limit(text: String) -> Result<u64, SettingsError> {

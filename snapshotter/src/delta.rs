@@ -4,7 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Release};
+use std::sync::atomic::{
+    AtomicBool, AtomicU64, AtomicUsize,
+    Ordering::{AcqRel, Acquire, Release},
+};
 use std::sync::{Arc, OnceLock};
 
 use aenv_overlaybd::WritableLayer;
@@ -24,6 +27,9 @@ pub struct Delta {
     /// Writes that have begun and not ended. A seal waits for them.
     pub(crate) writers: AtomicUsize,
     pub(crate) is_clean: AtomicBool,
+    is_claimed: AtomicBool,
+    /// What the store grew by for it.
+    pub(crate) added_bytes: AtomicU64,
     /// Once it is stored: a stack that reads the same as this delta with everything under it.
     pub(crate) stored: OnceCell<Arc<Stack>>,
     /// What it was stored on. Records that name this delta name those layers too, though a merge may not.
@@ -39,6 +45,22 @@ impl Delta {
     /// into zeros, as `fstrim` would have at that moment.
     pub fn mark_clean(&self) {
         self.is_clean.store(true, Release);
+    }
+
+    /// True for the first caller only, so that its bytes are counted to one snapshot.
+    pub fn claim(&self) -> bool {
+        !self.is_claimed.swap(true, AcqRel)
+    }
+
+    /// What the store grew by for it, whoever stored it.
+    pub fn added_bytes(&self) -> u64 {
+        self.added_bytes.load(Acquire)
+    }
+
+    /// The disk space of its data, unless that is in the store.
+    pub fn unstored_bytes(&self) -> u64 {
+        let file = (!self.is_stored() && !self.layer.is_empty()).then(|| self.layer.data_file().metadata());
+        file.and_then(Result::ok).map_or(0, |file| file.blocks() * 512)
     }
 
     pub fn is_stored(&self) -> bool {
@@ -102,11 +124,7 @@ impl Scratch {
     /// The disk space of the data that is not in the store.
     pub fn unstored_bytes(&self) -> u64 {
         let deltas: Vec<_> = self.open.lock().values().cloned().collect();
-        let unstored = deltas.iter().filter(|delta| !delta.is_stored() && !delta.layer.is_empty());
-        unstored
-            .filter_map(|delta| delta.layer.data_file().metadata().ok())
-            .map(|file| file.blocks() * 512)
-            .sum()
+        deltas.iter().map(|delta| delta.unstored_bytes()).sum()
     }
 
     fn hold(open: &mut HashMap<DeltaId, Arc<Delta>>, id: DeltaId, layer: WritableLayer) -> Arc<Delta> {
@@ -115,6 +133,8 @@ impl Scratch {
             layer,
             writers: 0.into(),
             is_clean: false.into(),
+            is_claimed: false.into(),
+            added_bytes: 0.into(),
             stored: OnceCell::new(),
             below: OnceLock::new(),
         });

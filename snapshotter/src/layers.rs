@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use aenv_overlaybd::{BlockState, WritableLayer};
 use aenv_registry_cache::{CacheRead, LayerId, Registry, Stack, WriteStats};
@@ -118,6 +118,7 @@ impl Layers {
     ) -> Result<Arc<Stack>> {
         let free =
             if self.deltas[0].is_clean.load(Acquire) { free_blocks::of(&self).await? } else { Vec::new() };
+        let (delta, before) = (self.deltas[0].clone(), total.bytes_stored);
         let (base, writer, content) = (self.base.clone(), registry.clone(), content.clone());
         let convert = move || convert::to_layer(&writer, &self.base, &self.deltas[0], &content, &free);
         let converted =
@@ -128,6 +129,7 @@ impl Layers {
         let (stack, stats) =
             merge::shorten(registry, stack, if has_trimmed { Urge::All } else { Urge::AsDue }).await?;
         *total += stats;
+        delta.added_bytes.store(total.bytes_stored - before, Release);
         Ok(stack)
     }
 

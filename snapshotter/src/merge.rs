@@ -28,7 +28,7 @@ pub(crate) async fn shorten(
     stack: Arc<Stack>,
     urge: Urge,
 ) -> Result<(Arc<Stack>, WriteStats)> {
-    let own = stack.layers().iter().rev().take_while(|layer| layer.is_mergeable());
+    let own = stack.layers().iter().rev().take_while(|layer| layer.is_mergeable() && layer.is_referable());
     let weights: Vec<_> = own.map(|layer| layer.weight()).collect();
     let count = if urge == Urge::All { weights.len() } else { due(&weights) };
     if count < 2 {

@@ -98,6 +98,11 @@ impl Client {
         self.call(Request::AwaitDurable { snapshot, hurry: false }).await
     }
 
+    /// Waits until the captures that are not durable are within their bound, and fails if that takes long.
+    pub async fn await_room(&self) -> Result<(), Error> {
+        self.call(Request::AwaitRoom).await
+    }
+
     /// Stops keeping, and uploading, a snapshot that was captured here. Devices that were attached from it
     /// are not affected, and it stays in the store if a name or a deed leads to it.
     pub async fn release(&self, snapshot: SnapshotId) -> Result<(), Error> {

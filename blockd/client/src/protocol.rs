@@ -31,6 +31,7 @@ pub enum Request {
     Detach { owner: String },
     Capture(Capture),
     AwaitDurable { snapshot: SnapshotId, hurry: bool },
+    AwaitRoom,
     Release { snapshot: SnapshotId },
     AwaitFaults { known: Vec<Fault> },
     Status,

@@ -98,7 +98,7 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
 
     let slots = SlotPool::open(super::slots_folder(&settings.home)).await?;
     let me = Holder {
-        node: status.node.to_string(),
+        node: status.node,
         boot: std::fs::read_to_string(BOOT_ID).context(BOOT_ID)?.trim().into(),
         place: Membership::node(status.node, settings.home.root()).place,
     };

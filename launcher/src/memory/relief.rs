@@ -41,9 +41,8 @@ async fn guard(sandboxes: &Sandboxes) {
         // If something else has taken the memory, ending sandboxes would not help.
         if running.iter().map(View::memory_use).sum::<u64>() > host.total / 4
             && let Some(largest) = running.first()
-            && let Ok(sandbox) = sandboxes.get(&largest.record.id)
         {
-            _ = tokio::time::timeout(PATIENCE, sandbox.end(EndReason::NodeOutOfMemory)).await;
+            sandboxes.kill_vm(largest, EndReason::NodeOutOfMemory);
         }
     }
 }

@@ -39,11 +39,11 @@ async fn make(node: &Arc<Node>, shape: Shape, key: &str) -> Result<SnapshotId> {
     let id = captured?;
     let publish = async {
         node.blockd.await_durable(id).await?;
-        Ok(node.catalogue.set_blank(key, id).await?)
+        Ok(node.catalogue.offer_blank(key, id).await?)
     };
-    let published: Result<()> = publish.await;
+    let published: Result<SnapshotId> = publish.await;
     node.release(id).await;
-    published?;
+    let id = published?;
     tracing::info!(%id, cpus = shape.cpus, memory_mib = shape.memory_mib, took = ?started.elapsed(), "made a blank");
     Ok(id)
 }

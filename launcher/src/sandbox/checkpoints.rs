@@ -4,7 +4,7 @@
 //! outlasts restarts, and a task sees it through: upload, entry, name.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use aenv_blockd_client::{Refusal, RefusalKind};
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{Checkpoint, Name, SnapshotId, describe};
+use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -137,6 +138,10 @@ impl Checkpoints {
     /// Deletes a checkpoint, or any other template's name.
     pub async fn delete(&self, reference: &str) -> Result<()> {
         let Some(found) = self.find_pending(reference) else {
+            // Or this could take the name from a later checkpoint that is just being given it.
+            let found = self.node.catalogue.resolve(reference).await.ok();
+            let name = found.and_then(|snapshot| snapshot.checkpoint?.name);
+            let _turn = OptionFuture::from(name.map(|name| self.lock_for(name))).await;
             return Ok(self.node.catalogue.delete(reference).await.map(drop)?);
         };
         let (id, catalogue) = (found.template.id, &self.node.catalogue);
@@ -203,11 +208,14 @@ impl Checkpoints {
     }
 
     async fn lock(&self, pending: &Pending) -> MutexGuard<'_, ()> {
-        let hash = match &pending.checkpoint().name {
-            Some(name) => self.hasher.hash_one(name),
-            None => self.hasher.hash_one(pending.template.id),
-        };
-        self.locks[hash as usize % LOCKS].lock().await
+        match &pending.checkpoint().name {
+            Some(name) => self.lock_for(name).await,
+            None => self.lock_for(pending.template.id).await,
+        }
+    }
+
+    async fn lock_for(&self, key: impl Hash) -> MutexGuard<'_, ()> {
+        self.locks[self.hasher.hash_one(key) as usize % LOCKS].lock().await
     }
 
     fn save(&self, pending: &Pending) -> Result<()> {

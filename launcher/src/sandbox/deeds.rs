@@ -99,6 +99,7 @@ impl Deeds {
     /// The deed, if the record is still the sandbox's latest.
     async fn look(&self, record: &Record) -> Result<Result<(Deed, DeedVersion), Change>> {
         let Some((deed, version)) = self.catalogue.deed(&record.id).await? else {
+            self.catalogue.check_presence(self.me.node).await?;
             return Ok(Err(Change::Left(None)));
         };
         let is_this_pause = Some(deed.snapshot) == record.snapshot && !deed.description.is_null();

@@ -23,7 +23,7 @@ pub struct View {
     pub record: Arc<Record>,
     /// There is one while it really runs.
     pub guest: Option<Guest>,
-    vm: Option<Arc<dyn Vm>>,
+    pub(super) vm: Option<Arc<dyn Vm>>,
 }
 
 impl View {

@@ -14,6 +14,7 @@ use aenv_vmm::{BootSpec, Guest, GuestError, Identity, Init, Pages, RestoreSpec, 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Content;
 use super::record::{Placement, new_id};
@@ -83,6 +84,8 @@ pub struct Machine {
     description: Description,
     /// When it was last asked to freeze.
     frozen_at: Mutex<Instant>,
+    /// Goes on telling a guest that was too busy to hear that it has been thawed.
+    reminder: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Machine {
@@ -116,10 +119,9 @@ impl Machine {
         entry: Entry,
         permission: Option<oneshot::Receiver<()>>,
     ) -> Result<Self> {
-        let _turn = node.starts.acquire().await;
-        let _room = match entry {
-            Entry::IfThereIsRoom => node.memory.admit().await?,
-            Entry::Always => node.memory.take(),
+        let _turn_and_room = match entry {
+            Entry::IfThereIsRoom => (node.starts.acquire().await, node.memory.admit().await?),
+            Entry::Always => (node.wakes.acquire().await, node.memory.take()),
         };
         let site =
             Site::prepare(node, &init.sandbox_id, Some(origin.disks), MemorySource::Snapshot(origin.memory))
@@ -165,6 +167,7 @@ impl Machine {
                 vm,
                 description,
                 frozen_at: Instant::now().into(),
+                reminder: None.into(),
             }),
             Err(error) => {
                 clear(node, &owner, Some(slot)).await;
@@ -192,6 +195,7 @@ impl Machine {
 
     /// Stops the guest, ready for a capture of this content. Call [`Self::thaw`] after an error too.
     pub async fn freeze(&self, content: Content) -> Result<()> {
+        self.reminder.lock().take();
         let freeze = async {
             if content == Content::DiskOnly {
                 let synced =
@@ -235,9 +239,16 @@ impl Machine {
     /// Lets a guest that may be frozen run again.
     pub async fn thaw(&self) -> Result<()> {
         unless_faulted(&self.node, &self.owner, async { Ok(self.vm.resume().await?) }).await?;
-        // Its clock stood still meanwhile. A guest that is too busy to be told is no reason to end it.
+        // Its clock stood still meanwhile, and its disk may be frozen. Being too busy to be told does not end it.
         if let Err(error) = unless_ended(&self.node, &*self.vm, self.guest().set_clock(THAW_PATIENCE)).await {
-            tracing::warn!(owner = self.owner, %error, "the guest's clock is behind by the time that it was frozen");
+            tracing::warn!(owner = self.owner, %error, "the guest has not heard yet that it was thawed");
+            let guest = self.guest();
+            let remind = async move {
+                while guest.set_clock(THAW_PATIENCE).await.is_err() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            };
+            *self.reminder.lock() = Some(AbortOnDropHandle::new(tokio::spawn(remind)));
         }
         Ok(())
     }
@@ -253,6 +264,7 @@ impl Machine {
 
     /// Ends the process, and gives back the slot and the devices.
     pub async fn stop(self) {
+        self.reminder.lock().take();
         self.vm.kill();
         clear(&self.node, &self.owner, Some(self.slot)).await;
     }
@@ -301,6 +313,7 @@ impl Site {
                     vm,
                     description,
                     frozen_at: Instant::now().into(),
+                    reminder: None.into(),
                 })
             }
             Err(error) => {

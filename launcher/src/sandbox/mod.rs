@@ -133,6 +133,22 @@ impl Sandboxes {
         self.live.read().by_id.values().map(Sandbox::view).collect()
     }
 
+    /// Ends a sandbox by its process, without waiting for whatever step it is in.
+    pub fn kill_vm(&self, view: &View, reason: EndReason) {
+        if let Some(vm) = &view.vm {
+            self.ended.lock().put(view.record.id.clone(), reason);
+            vm.kill();
+        }
+    }
+
+    /// Why its VM ended, if that was [`Self::kill_vm`].
+    fn true_reason(&self, id: &str, seen: EndReason) -> EndReason {
+        match (self.ended.lock().peek(id), &seen) {
+            (Some(given @ EndReason::NodeOutOfMemory), EndReason::VmEnded(_)) => given.clone(),
+            _ => seen,
+        }
+    }
+
     pub fn not_found(&self, id: &str) -> Error {
         Error::NotFound { id: id.chars().take(64).collect(), ended: self.ended.lock().peek(id).cloned() }
     }

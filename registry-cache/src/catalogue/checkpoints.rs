@@ -79,8 +79,11 @@ impl Catalogue {
                 _ => {}
             }
         }
-        // This is how `fsck` names a checkpoint whose record is lost.
-        if keys::parse_checkpoint(reference).is_some() && self.store.has(reference).await? {
+        // This is how `fsck` names what has no name.
+        let is_key = keys::parse_checkpoint(reference).is_some()
+            || keys::parse_deed(reference).is_some()
+            || keys::is_spread(keys::BLANKS, reference);
+        if is_key && reference.parse::<Name>().is_ok() && self.store.has(reference).await? {
             return self.store.delete(reference).await.map(|()| reference.into());
         }
         for name in reference.parse::<Name>()?.candidates() {

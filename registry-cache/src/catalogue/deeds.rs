@@ -2,12 +2,14 @@
 //!
 //! A deed is only ever replaced by a conditional write, so of two nodes that want a paused sandbox, one gets it.
 
+use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::Catalogue;
 use crate::format::{Format, FormatError};
+use crate::gc::CONCURRENT_REQUESTS;
 use crate::store::{Version, Versioned, keys};
-use crate::{Result, SnapshotId};
+use crate::{Error, MemberId, Result, SnapshotId};
 
 const DEED: Format = Format { name: "deed", magic: *b"AENVDEED", version: 1 };
 
@@ -25,7 +27,7 @@ pub struct Deed {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
-    pub node: String,
+    pub node: MemberId,
     /// The node's boot, since what it wrote down in an earlier one may not have reached its disk.
     pub boot: String,
     /// For people.
@@ -55,6 +57,29 @@ impl Catalogue {
         self.store.swap(&key, read.map(|version| &version.0), DEED.seal_json(&stamped)).await
     }
 
+    /// A store that is away may look empty. One that has this node's card does not.
+    pub async fn check_presence(&self, node: MemberId) -> Result<()> {
+        let key = keys::member(node);
+        if self.store.has(&key).await? { Ok(()) } else { Err(Error::Missing { key }) }
+    }
+
+    pub(crate) async fn delete_deeds_of(&self, node: MemberId) -> Result<()> {
+        let visit = |key: String| async move {
+            let Some(sandbox) = keys::parse_deed(&key) else { return Ok(()) };
+            match self.deed(sandbox).await {
+                Ok(Some((deed, _))) if deed.holder.as_ref().is_some_and(|it| it.node == node) => {
+                    self.delete_deed(sandbox).await
+                }
+                Err(error) if !error.is_damage() => Err(error),
+                _ => Ok(()),
+            }
+        };
+        self.store
+            .list(keys::SANDBOXES)
+            .try_for_each_concurrent(CONCURRENT_REQUESTS, |it| visit(it.key))
+            .await
+    }
+
     /// Only its holder may.
     pub async fn delete_deed(&self, sandbox: &str) -> Result<()> {
         self.store.delete(&keys::deed(sandbox)).await
@@ -76,7 +101,7 @@ mod tests {
     fn bytes_are_pinned() {
         let body = concat!(
             r#"{"deed":{"sandbox":"abc","snapshot":"01010101010101010101010101010101","#,
-            r#""holder":{"node":"n","boot":"b","place":"p"},"description":{}},"stamp":2}"#
+            r#""holder":{"node":"0202020202020202","boot":"b","place":"p"},"description":{}},"stamp":2}"#
         );
         let bytes = DEED.seal_json(&serde_json::from_str::<Stamped>(body).unwrap());
         assert_eq!(bytes[..bytes.len() - 16], [b"AENVDEED\x01\0\0\0", body.as_bytes()].concat());

@@ -18,8 +18,9 @@ pub use names::Named;
 pub use snapshot::{Blob, Disk, Memory, RunConfig, Snapshot};
 
 use crate::format::FormatError;
-use crate::store::{Listed, keys};
+use crate::store::{Listed, Versioned, keys};
 use crate::{Error, LayerId, Result, SnapshotId, Store};
+use pointer::Pointer;
 use snapshot::SNAPSHOT;
 
 #[derive(Clone, Debug)]
@@ -77,8 +78,22 @@ impl Catalogue {
         }
     }
 
-    pub async fn set_blank(&self, key: &str, snapshot: SnapshotId) -> Result<()> {
-        self.set_pointer(&keys::blank(key), key, snapshot).await
+    /// Makes a snapshot the blank for `key`, unless another node was quicker. Returns the one that counts,
+    /// since only that one is kept from collection.
+    pub async fn offer_blank(&self, key: &str, snapshot: SnapshotId) -> Result<SnapshotId> {
+        let object = keys::blank(key);
+        loop {
+            let found = self.store.get_versioned(&object, |bytes| Pointer::decode(key, bytes)).await?;
+            if let Some(Versioned { value: Ok(Pointer { target, .. }), .. }) = found
+                && self.store.has(&keys::snapshot(target)).await?
+            {
+                return Ok(target);
+            }
+            let (version, pointer) = (found.map(|it| it.version), Pointer::new(key, snapshot));
+            if self.store.swap(&object, version.as_ref(), pointer.encode()).await? {
+                return Ok(snapshot);
+            }
+        }
     }
 
     async fn find_snapshot(&self, id: SnapshotId) -> Result<Option<Snapshot>> {

@@ -136,8 +136,8 @@ impl Registry {
         Ok(self.rescue(&objects).await? && all_exist.try_all(std::future::ready).await?)
     }
 
-    /// Fails if this process has been fenced.
-    pub(crate) async fn confirm_membership(&self) -> Result<()> {
+    /// Fails if this process has been fenced, or if the store is away and looks empty.
+    pub async fn confirm_membership(&self) -> Result<()> {
         match self.shared.member.get() {
             Some(member) => member.confirm().await,
             None => Ok(()),

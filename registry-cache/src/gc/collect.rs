@@ -124,23 +124,11 @@ impl Run<'_> {
     }
 }
 
-/// Spares what members have rescued, and makes the verdict final in a state in which they have rescued no more.
+/// Ends the time for rescues, and spares what has been rescued. The final list may have more than will go.
 async fn finalise(store: &Store, turn: &Turn, marker: &mut Marker) -> Result<state::ListId, CollectError> {
-    let rescued = |state: State| state.verdict.map(|verdict| verdict.rescued).unwrap_or_default();
-    let mut spared = rescued(turn.change(|_| {}).await?);
-    loop {
-        marker.mark_held(spared.iter().copied()).await?;
-        let list =
-            state::write_list(store, marker.census.get_mut().garbage().map(|(object, _)| object)).await?;
-        let finalise = |state: &mut State| {
-            if let Some(verdict) = state.verdict.as_mut().filter(|verdict| verdict.rescued == spared) {
-                *verdict = Verdict { list, is_final: true, rescued: BTreeSet::new() };
-            }
-        };
-        match turn.change(finalise).await? {
-            State { verdict: Some(Verdict { is_final: true, .. }), .. } => return Ok(list),
-            state => spared = rescued(state),
-        }
-        store.delete(&keys::gc_list(list)).await?;
-    }
+    let list = state::write_list(store, marker.census.get_mut().garbage().map(|(object, _)| object)).await?;
+    let finalise =
+        |state: &mut State| state.verdict.iter_mut().for_each(|it| (it.list, it.is_final) = (list, true));
+    let verdict = turn.change(finalise).await?.verdict.ok_or(CollectError::Displaced)?;
+    marker.mark_held(verdict.rescued).await.map(|()| list)
 }

@@ -70,6 +70,11 @@ impl Hold {
     pub(crate) fn generation(&self) -> Generation {
         self.holds.generation()
     }
+
+    /// Whether no collection is known to have designs on this pack.
+    pub(crate) fn is_clear(&self, pack: PackId) -> bool {
+        self.holds.fate(Object::Pack(pack)) == Fate::Clear
+    }
 }
 
 impl fmt::Debug for Hold {

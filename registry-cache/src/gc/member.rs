@@ -24,6 +24,8 @@ pub struct Membership {
     /// For people.
     pub place: String,
     pub pace: Pace,
+    /// A node that was fenced may join again only with this: it has dropped all that it held then.
+    pub is_starting_anew: bool,
 }
 
 impl Membership {
@@ -33,23 +35,33 @@ impl Membership {
             role: Role::Import,
             place: super::this_process(),
             pace: Pace::default(),
+            is_starting_anew: false,
         }
     }
 
     /// A node must keep its ID across restarts.
     pub fn node(id: MemberId, home: &std::path::Path) -> Self {
         let place = format!("{}, {}", super::this_host(), home.display());
-        Self { id, role: Role::Node, place, pace: Pace::default() }
+        Self { id, role: Role::Node, place, pace: Pace::default(), is_starting_anew: false }
     }
 
     /// Tells the collectors that a node which is not running needs only `roots`, and need not be waited for.
     pub async fn rest(self, store: &Store, roots: Vec<Object>) -> Result<()> {
-        if roots.is_empty() {
-            return store.delete(&keys::member(self.id)).await;
+        loop {
+            let (earlier, version) = Card::read(store, self.id).await?.unzip();
+            // It must still learn that when it next starts.
+            if earlier.is_some_and(|card| card.standing == Standing::Fenced) {
+                return Ok(());
+            }
+            if roots.is_empty() {
+                return store.delete(&keys::member(self.id)).await;
+            }
+            let mut card = Card::new(self.id, self.role, self.place.clone());
+            (card.standing, card.roots) = (Standing::Resting, roots.clone());
+            if card.write(store, version.as_ref()).await? {
+                return Ok(());
+            }
         }
-        let mut card = Card::new(self.id, self.role, self.place);
-        (card.standing, card.roots) = (Standing::Resting, roots);
-        card.put(store).await
     }
 }
 
@@ -102,8 +114,8 @@ impl Member {
             let mut exchange = self.exchange.lock().await;
             if self.standing.borrow().is_none() {
                 self.hear(&mut exchange).await?;
-                let (mut card, call) = (self.card(&exchange), exchange.heard);
-                card.put(&self.store).await?;
+                let call = exchange.heard;
+                self.register(&exchange).await?;
                 // A collector that did not see the card has published its list before it looked.
                 self.hear(&mut exchange).await?;
                 self.holds.start_generation();
@@ -192,6 +204,22 @@ impl Member {
         match self.standing.send_replace(Some(Standing::Fenced)) {
             Some(_) => self.store.delete(&keys::member(self.who.id)).await,
             None => Ok(()),
+        }
+    }
+
+    async fn register(&self, exchange: &Exchange) -> Result<()> {
+        if self.who.role == Role::Import || self.who.is_starting_anew {
+            return self.card(exchange).put(&self.store).await;
+        }
+        loop {
+            let (earlier, version) = Card::read(&self.store, self.who.id).await?.unzip();
+            if earlier.is_some_and(|card| card.standing == Standing::Fenced) {
+                self.standing.send_replace(Some(Standing::Fenced));
+                return Err(Error::Fenced(self.who.id));
+            }
+            if self.card(exchange).write(&self.store, version.as_ref()).await? {
+                return Ok(());
+            }
         }
     }
 

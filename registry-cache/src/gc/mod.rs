@@ -10,7 +10,7 @@
 //!    or layer, it *rescues* that by writing it into the state.
 //! 4. Once all have answered or been fenced, the collector marks again, and moves the living chunks out of
 //!    condemned packs.
-//! 5. It makes the verdict *final* by a conditional write, which fails if more has been rescued, and deletes.
+//! 5. It makes the verdict *final* by a conditional write, spares what was rescued until then, and deletes.
 //!
 //! No member ever waits for a collector. One that wants to write a layer or an image whose ID is in a final
 //! verdict gives it another ID. So a deletion, however late it arrives, never meets something new.
@@ -45,7 +45,7 @@ pub(crate) use member::Member;
 pub use member::Membership;
 pub use object::Object;
 pub use report::{Amount, CollectError, DEFAULT_GRACE, Options, Report, Stage};
-pub use roll::{fence, is_fenced};
+pub use roll::fence;
 pub(crate) use state::State;
 
 pub(crate) const CONCURRENT_REQUESTS: usize = 64;

@@ -81,20 +81,21 @@ pub async fn call_aside(store: &Store) -> Result<u64> {
     }
 }
 
-/// Gives a member up: what only it needs can be collected, and it can publish nothing more.
+/// Gives a member up: what only it needs can be collected, it can publish nothing more, and the
+/// sandboxes that it was running are lost.
 /// Returns who it was, or `None` if there is no such member.
 pub async fn fence(store: &Store, id: MemberId) -> Result<Option<Card>> {
     while let Some((mut card, version)) = Card::read(store, id).await? {
         (card.standing, card.roots) = (Standing::Fenced, Vec::new());
         if card.write(store, Some(&version)).await? {
-            return disarm(store, &card).await.map(|()| Some(card));
+            disarm(store, &card).await?;
+            if card.role == Role::Node {
+                Catalogue::new(store.clone()).delete_deeds_of(id).await?;
+            }
+            return Ok(Some(card));
         }
     }
     Ok(None)
-}
-
-pub async fn is_fenced(store: &Store, node: MemberId) -> Result<bool> {
-    Ok(Card::read(store, node).await?.is_some_and(|(card, _)| card.standing == Standing::Fenced))
 }
 
 /// Makes sure that no write of a name by a fenced member can still succeed.

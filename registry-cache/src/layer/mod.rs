@@ -104,6 +104,18 @@ impl Layer {
         self.record.is_mergeable
     }
 
+    /// Whether a new layer could refer to all of its chunks now. Not while a collection is moving some.
+    pub fn is_referable(&self) -> bool {
+        let packs: Vec<_> = self
+            .locations
+            .read()
+            .of_chunks
+            .chunk_by(|a, b| a.pack == b.pack)
+            .map(|run| run[0].pack)
+            .collect();
+        self.is_confirmed() && packs.into_iter().all(|pack| self.hold.is_clear(pack))
+    }
+
     /// Roughly, the size of its records.
     pub fn weight(&self) -> u64 {
         let LayerRecord { chunks, pieces, index, .. } = &self.record;

@@ -56,6 +56,8 @@ struct Counters {
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
     url: Arc<str>,
+    /// For any read, whatever its size.
+    least_wait: Duration,
     counters: Arc<Counters>,
 }
 
@@ -65,23 +67,35 @@ impl Store {
         Self::open_with(url, Durability::Synced).await
     }
 
+    /// Opens a store for a job of many requests, which must outlast throttling and the odd lost one. A store
+    /// that is down from the start is still an error at once.
+    pub async fn open_patiently(url: &str) -> Result<Self> {
+        Self::open(url).await?.check().await?;
+        Self::connect(url, Durability::Synced, true).await
+    }
+
     /// `durability` matters only to a folder.
     pub async fn open_with(url: &str, durability: Durability) -> Result<Self> {
+        Self::connect(url, durability, false).await
+    }
+
+    async fn connect(url: &str, durability: Durability, is_patient: bool) -> Result<Self> {
         let objects = match url.parse()? {
             StoreUrl::Folder(path) => match Folder::open(path, durability) {
                 Ok(folder) => Ok(Arc::new(folder) as Arc<dyn ObjectStore>),
                 Err(error) => Err(describe(&error)),
             },
-            StoreUrl::S3 { bucket, prefix } => S3Access::load(bucket).await.objects(&prefix),
+            StoreUrl::S3 { bucket, prefix } => S3Access::load(bucket).await.objects(&prefix, is_patient),
         };
         let objects =
             objects.map_err(|cause| Error::Unavailable { store: url.into(), action: "open", cause })?;
-        Ok(Self::over(objects, url))
+        let least_wait = if is_patient { s3::PATIENCE + WHOLE_TIMEOUT } else { Duration::ZERO };
+        Ok(Self { least_wait, ..Self::over(objects, url) })
     }
 
     /// A store on any implementation, such as one wrapped to inject faults.
     pub fn over(objects: Arc<dyn ObjectStore>, url: &str) -> Self {
-        Self { objects, url: url.into(), counters: Arc::default() }
+        Self { objects, url: url.into(), least_wait: Duration::ZERO, counters: Arc::default() }
     }
 
     /// What it is a store on, for [`Self::over`] to wrap.
@@ -196,6 +210,7 @@ impl Store {
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         self.counters.requests.fetch_add(1, Relaxed);
+        let limit = limit.max(self.least_wait);
         tokio::time::timeout(limit, request).await.map_err(|_| self.timed_out(limit))?.map_err(|error| {
             match error {
                 object_store::Error::NotFound { .. } if !describe(&error).contains("NoSuchBucket") => {

@@ -17,6 +17,9 @@ use crate::describe;
 /// Credentials are renewed this long before they expire; those that state no expiry, this often.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
 
+/// For long jobs. A retry keeps its signature, which S3 takes for 15 minutes, and its credentials.
+pub(super) const PATIENCE: Duration = Duration::from_secs(240);
+
 /// A bucket and how to reach it.
 #[derive(Clone, Debug)]
 pub struct S3Access {
@@ -65,15 +68,16 @@ impl S3Access {
         self.config.credentials_provider().ok_or_else(|| "there is no source of AWS credentials".into())
     }
 
-    pub(super) fn objects(&self, prefix: &str) -> Result<Arc<dyn ObjectStore>, String> {
+    pub(super) fn objects(&self, prefix: &str, is_patient: bool) -> Result<Arc<dyn ObjectStore>, String> {
         let provider = self.provider()?;
         let client = ClientOptions::new()
             .with_allow_http(true)
             .with_connect_timeout(Duration::from_secs(3))
             .with_timeout(Duration::from_secs(120));
-        // Short, so that a person hears of a dead store at once. blockd waits longer on a guest's behalf.
-        let retry =
-            RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(5), ..Default::default() };
+        // Short as a rule, so that a person hears of a dead store at once. blockd waits longer on a guest's behalf.
+        let (max_retries, retry_timeout) =
+            if is_patient { (50, PATIENCE) } else { (4, Duration::from_secs(5)) };
+        let retry = RetryConfig { max_retries, retry_timeout, ..Default::default() };
         let builder = AmazonS3Builder::new()
             .with_bucket_name(&self.bucket)
             .with_region(&self.region)

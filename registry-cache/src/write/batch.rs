@@ -8,6 +8,9 @@ use crate::pack::{Location, Pack};
 use crate::store::keys;
 use crate::{ChunkHash, Registry, Result};
 
+/// A smaller pack takes no bandwidth that a guest would miss, and waiting would only hold its snapshot up.
+const WORTH_YIELDING: usize = 4 << 20;
+
 pub struct Batch {
     pub chunks: Vec<(ChunkHash, Bytes)>,
     pub search_store: bool,
@@ -55,7 +58,9 @@ impl Batch {
             return Ok(stored);
         }
 
-        registry.shared.fetcher.yield_to_guests().await;
+        if chunks.iter().map(|(_, data)| data.len()).sum::<usize>() >= WORTH_YIELDING {
+            registry.shared.fetcher.yield_to_guests().await;
+        }
         let id = packs.new_pack();
         let Pack { bytes, chunks, index } =
             tokio::task::spawn_blocking(move || Pack::build(id, &chunks)).await?;

@@ -1,14 +1,20 @@
 use std::time::Duration;
 
 use aenv_registry_cache::gc::{self, Card, CollectError, Membership, Object, Options, Pace, Role};
-use aenv_registry_cache::{Error, MemberId, Registry, Snapshot, SnapshotId};
+use aenv_registry_cache::{Deed, Error, Holder, MemberId, Registry, Snapshot, SnapshotId};
 
 use crate::site::*;
 
 /// A node that looks at the store only when it joins, with a snapshot that has no name.
 async fn node_with_snapshot(site: &Site) -> (Membership, Registry, Snapshot) {
     let pace = Pace { node_poll: FOR_EVER, ..PACE };
-    let who = Membership { id: MemberId::random(), role: Role::Node, place: "far away".into(), pace };
+    let who = Membership {
+        id: MemberId::random(),
+        role: Role::Node,
+        place: "far away".into(),
+        pace,
+        is_starting_anew: false,
+    };
     let node = site.reader();
     node.enrol(who.clone());
     let layer = write_layer(&node, &node.open_stack(&[]).await.unwrap(), "xy").await.unwrap();
@@ -35,11 +41,22 @@ async fn a_silent_node_stops_all_deleting_until_an_operator_fences_it() {
     assert_eq!(site.files_stored(), 8);
 
     assert!(gc::fence(&site.store, MemberId::random()).await.unwrap().is_none());
+    let holder = Some(Holder { node: who.id, boot: String::new(), place: String::new() });
+    let running = Deed { sandbox: "running".into(), snapshot: snapshot.id, holder, description: ().into() };
+    assert!(node.catalogue().replace_deed(running, None).await.unwrap());
     gc::fence(&site.store, who.id).await.unwrap().unwrap();
     site.collect(FOR_EVER).await;
     assert_eq!(site.files_stored(), 2);
     assert!(matches!(node.put_own(&snapshot).await, Err(Error::Fenced(_))));
     node.fenced().await;
+
+    // Neither a reset nor a restart makes what it held then count again.
+    who.clone().rest(&site.store, vec![Object::Snapshot(snapshot.id)]).await.unwrap();
+    for is_starting_anew in [false, true] {
+        let restarted = site.reader();
+        restarted.enrol(Membership { is_starting_anew, ..who.clone() });
+        assert_eq!(restarted.join().await.is_ok(), is_starting_anew);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -89,4 +106,18 @@ async fn members_go_on_after_a_damaged_state_is_deleted() {
     std::fs::remove_file(site.path("gc/state")).unwrap();
     site.delete(&["kept"]).await;
     assert_eq!((site.collect(FOR_EVER).await.snapshots.count, site.files_stored()), (0, 2));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nodes_that_make_a_blank_at_once_all_get_the_one_that_is_kept() {
+    let site = Site::new().await;
+    let catalogue = site.reader().catalogue();
+    let make = async |_| {
+        let blank = Snapshot { id: SnapshotId::random(), ..image(Vec::new()) };
+        catalogue.put_snapshot(&blank).await.unwrap();
+        catalogue.offer_blank("kind", blank.id).await.unwrap()
+    };
+    let got = futures::future::join_all((0..8).map(make)).await;
+    assert_eq!(site.collect(FOR_EVER).await.snapshots.count, 7);
+    assert_eq!(got, [catalogue.blank("kind").await.unwrap().unwrap().id; 8]);
 }

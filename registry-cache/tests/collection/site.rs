@@ -82,7 +82,13 @@ pub async fn assert_holds(stack: &Stack, recipe: &str) {
 
 pub fn member(store: Store, role: Role) -> Registry {
     let registry = Registry::new(store, None);
-    registry.enrol(Membership { id: MemberId::random(), role, place: "test".into(), pace: PACE });
+    registry.enrol(Membership {
+        id: MemberId::random(),
+        role,
+        place: "test".into(),
+        pace: PACE,
+        is_starting_anew: false,
+    });
     registry
 }
 

@@ -93,6 +93,7 @@ impl Lifecycle {
     ) -> Result<Vec<Result<Sandbox>>> {
         self.settle().await?;
         if self.machine.is_some() {
+            self.all.node.blockd.await_room().await?;
             let previous = self.record.snapshot;
             let captured = async {
                 self.machine().freeze(Content::Full).await?;
@@ -116,6 +117,7 @@ impl Lifecycle {
         TakeSnapshot { content, name }: TakeSnapshot,
     ) -> Result<Template> {
         self.require_running()?;
+        self.all.node.blockd.await_room().await?;
         self.wake().await?;
         let Record { id: sandbox, spec, .. } = self.record.clone();
         let (metadata, env) = (spec.terms.metadata, spec.terms.env);

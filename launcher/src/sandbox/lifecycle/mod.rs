@@ -146,7 +146,7 @@ impl Lifecycle {
         let mut killer = None;
         let reason = loop {
             if let Some(reason) = self.ended.take() {
-                break reason;
+                break self.all.true_reason(&self.record.id, reason);
             }
             tokio::select! {
                 biased;

@@ -28,7 +28,7 @@ impl Lifecycle {
             return Ok(());
         }
         if let Some(change) = self.all.node.deeds.offer(&self.record).await? {
-            self.follow(change)?;
+            self.follow(change).await?;
         }
         if self.record.publication == Publication::Offering {
             self.commit(Record { publication: Publication::Offered, ..self.record.clone() })?;
@@ -67,7 +67,7 @@ impl Lifecycle {
     pub(super) async fn claim(&mut self) -> Result<()> {
         loop {
             let change = self.all.node.deeds.claim(&self.record).await;
-            if self.follow_claim(change)? {
+            if self.follow_claim(change).await? {
                 self.hold_to_end();
                 return Ok(());
             }
@@ -77,7 +77,9 @@ impl Lifecycle {
     pub(super) async fn expire(&mut self) -> Result<()> {
         let change = self.all.node.deeds.claim(&self.record).await;
         // A later pause has a later end.
-        if self.follow_claim(change)? && self.record.expires_at().is_some_and(|at| at <= Timestamp::now()) {
+        if self.follow_claim(change).await?
+            && self.record.expires_at().is_some_and(|at| at <= Timestamp::now())
+        {
             self.hold_to_end();
             self.ended = Some(EndReason::RetentionOver);
         }
@@ -85,20 +87,26 @@ impl Lifecycle {
     }
 
     /// Returns whether the claim was won. If the sandbox then stays paused, it is offered again.
-    pub(super) fn follow_claim(&mut self, outcome: Result<Option<Change>>) -> Result<bool> {
+    pub(super) async fn follow_claim(&mut self, outcome: Result<Option<Change>>) -> Result<bool> {
         if self.record.publication.is_on_offer() {
             self.show(Record { publication: Publication::Offering, ..self.record.clone() });
             self.chore_at = Some(Instant::now());
         }
-        outcome?.map_or(Ok(true), |change| self.follow(change).map(|()| false))
+        let Some(change) = outcome? else { return Ok(true) };
+        self.follow(change).await.map(|()| false)
     }
 
-    fn follow(&mut self, change: Change) -> Result<()> {
+    async fn follow(&mut self, change: Change) -> Result<()> {
         match change {
             Change::PausedAgain(record) => {
-                let (all, previous) = (self.all.clone(), self.record.snapshot);
+                let previous = self.record.clone();
                 self.commit(*record)?;
-                tokio::spawn(async move { all.release(previous).await });
+                // Before any claim, or a power cut could leave this node holding the deed with the earlier pause.
+                if let Err(error) = self.all.sync(&self.record.id).await {
+                    self.show(previous);
+                    return Err(error);
+                }
+                self.all.release(previous.snapshot).await;
                 Ok(())
             }
             Change::Left(whereabouts) => Err(self.end(EndReason::Moved(whereabouts))),

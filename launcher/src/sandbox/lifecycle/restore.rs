@@ -90,20 +90,33 @@ impl Lifecycle {
         let origin =
             self.origin(to.id, if shape.is_some() { Content::Full } else { Content::DiskOnly }).await?;
         let entry = if self.record.state.is_paused() { Entry::IfThereIsRoom } else { Entry::Always };
+        let previous = self.record.snapshot;
+        let replaced = self.replace_vm(origin, entry).await;
+        if replaced.is_err() && matches!(self.record.state, State::Running(_)) {
+            self.thaw().await;
+        }
+        replaced?;
+        self.all.release(previous).await;
+        tracing::info!(sandbox = self.record.id, snapshot = %to.id, "rolled back");
+        Ok(())
+    }
+
+    async fn replace_vm(&mut self, origin: Origin, entry: Entry) -> Result<()> {
+        // So that the sandbox never acts twice at once.
+        if let Some(old) = &self.machine {
+            old.freeze(Content::Full).await?;
+        }
         let machine = loop {
             if let Some(machine) = self.restore(origin, entry).await? {
                 break machine;
             }
         };
-        let (mut record, previous) = (self.record.clone(), self.record.snapshot);
+        let mut record = self.record.clone();
         if record.state.is_paused() {
             record.deadline = record::after(Timestamp::now(), record.spec.terms.timeout_seconds);
         }
-        (record.spec.parent, record.snapshot) = (to.id, None);
-        self.run_on(machine, record).await?;
-        self.all.release(previous).await;
-        tracing::info!(sandbox = self.record.id, snapshot = %to.id, "rolled back");
-        Ok(())
+        (record.spec.parent, record.snapshot) = (origin.disks, None);
+        self.run_on(machine, record).await
     }
 
     pub(super) async fn origin(&self, snapshot: SnapshotId, content: Content) -> Result<Origin> {
@@ -130,7 +143,7 @@ impl Lifecycle {
         };
         let (change, machine) =
             tokio::join!(claim, Machine::restore(node, origin, &init, entry, Some(permission)));
-        if self.follow_claim(change)? { machine.map(Some) } else { Ok(None) }
+        if self.follow_claim(change).await? { machine.map(Some) } else { Ok(None) }
     }
 
     /// Makes `machine` the sandbox's VM, in place of any that it had.

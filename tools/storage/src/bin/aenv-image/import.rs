@@ -61,7 +61,7 @@ pub async fn run(settings: &Settings, arguments: Arguments) -> Result<Report> {
         client: arguments.registries.client()?,
     };
     let mode = arguments.progress;
-    let open = async || anyhow::Ok(Importer::new(crate::open(settings).await?, options.clone()));
+    let open = async || anyhow::Ok(Importer::new(crate::open_patiently(settings).await?, options.clone()));
     if let Some(path) = arguments.from_file {
         let finished = if arguments.refresh { Finished::Refresh } else { Finished::Skip };
         let list =

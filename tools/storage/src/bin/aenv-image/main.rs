@@ -128,7 +128,11 @@ async fn open_existing(settings: &Settings) -> Result<Registry> {
             path.display()
         );
     }
-    open(settings).await
+    open_patiently(settings).await
+}
+
+async fn open_patiently(settings: &Settings) -> Result<Registry> {
+    Ok(Registry::new(Store::open_patiently(&settings.store).await?, None))
 }
 
 /// With no cache: that belongs to blockd.
