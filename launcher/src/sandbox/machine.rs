@@ -156,7 +156,13 @@ impl Machine {
 
     /// Takes back a VM that an earlier server left, frozen or running.
     pub async fn adopt(node: &Arc<Node>, placement: &Placement, shape: Shape) -> Result<Self> {
-        let slot = node.slots.adopt(placement.slot).await?;
+        let slot = match node.slots.adopt(placement.slot).await {
+            Ok(slot) => slot,
+            Err(error) => {
+                clear(node, &placement.owner, None).await;
+                return Err(error.into());
+            }
+        };
         let (owner, description) =
             (placement.owner.clone(), Description { vmm: placement.vmm.clone(), shape });
         match node.vmm.adopt(&slot, placement.process).await {
