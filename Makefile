@@ -13,7 +13,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
 # The server takes any key only where no other machine can reach it.
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
-.PHONY: build release envd assets start-server start-server-release demo test test-lab lint
+.PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
 .PHONY: test-images-long test-gc-long bench-import bench-starts bench-scale
 .NOTPARALLEL:
 
@@ -50,9 +50,13 @@ assets: needs-server build
 # The Rust tests that need root are marked `ignore`; cargo builds them, and only the runner is root.
 test: needs-test assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
+	scripts/install-clients target/clients
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) -m 'not long' $(PYTEST_FLAGS)
+
+test-long: needs-test assets $(VENV)/tests.installed
+	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
 
 test-lab: needs-lab assets $(VENV)/tests.installed
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-5400} $(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab $(PYTEST_FLAGS)

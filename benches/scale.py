@@ -74,7 +74,12 @@ def node(work: Path, settings: dict[str, str]) -> Iterator[Node]:
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("AENV_", "AWS_"))
         }
-        own = {"AENV_CONFIG": "/dev/null", "AENV_HOME": home, "AWS_EC2_METADATA_DISABLED": "true"}
+        own = {
+            "AENV_CONFIG": "/dev/null",
+            "AENV_HOME": home,
+            "AENV_UPLINK": "none",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
         made = Node(inherited | own | settings)
         try:
             yield made

@@ -104,6 +104,7 @@ class Bench:
             env |= self.store.settings(direct=direct) | {
                 "AENV_CONFIG": "/dev/null",
                 "AENV_HOME": f"{folder}/home",
+                "AENV_UPLINK": "none",
                 "AENV_API_KEY": KEY,
                 "API_ADDR": f"127.0.0.1:{slow_store.free_port()}",
                 "AENV_START_SECONDS": "600",

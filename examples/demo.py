@@ -39,6 +39,7 @@ class Demo:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         os.environ.update(AENV_HOME=str(self.home), AENV_STORE=f"file://{self.home}/store", API_ADDR=address)
+        os.environ["AENV_UPLINK"] = "none"
         os.environ.update(
             E2B_API_URL=f"http://{address}", E2B_SANDBOX_URL=f"http://{address}", E2B_API_KEY="any"
         )

@@ -156,7 +156,7 @@ def test_the_older_routes_and_bodies(node):
     assert node.http.post(f"{route}/pause").status_code == 204
     detail = node.http.get(route).json()
     assert (detail["state"], detail["pausedRetentionSeconds"], detail["expiresAt"]) == ("paused", None, None)
-    assert "network" not in detail
+    assert detail["network"] is not None
 
     routing = {"E2b-Sandbox-Id": sandbox_id, "E2b-Sandbox-Port": "49983"}
     answers = [node.http.post(f"{route}/connect", json={"timeout": 300}, headers=routing) for _ in range(2)]

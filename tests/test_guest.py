@@ -8,7 +8,9 @@ from e2b import (
     AuthenticationException,
     CommandExitException,
     FileNotFoundException,
+    FilesystemEventType,
     FileType,
+    PtySize,
     Sandbox,
     TimeoutException,
 )
@@ -93,3 +95,66 @@ def test_files(guest):
     guest.files.remove("dir")
     with pytest.raises(FileNotFoundException):
         guest.files.read(name)
+
+
+def test_output_that_nobody_reads_does_not_pile_up(guest):
+    def envds_kib():
+        return int(sh(guest, "awk '/RssAnon/ {print $2}' /proc/1/status"))
+
+    before = envds_kib()
+    unread = guest.commands.run("yes", background=True, timeout=0)
+    guest.commands.run("head -c 1G /dev/zero; touch /tmp/printed", background=True, timeout=0).disconnect()
+    eventually(lambda: guest.files.exists("/tmp/printed"), "it has printed it all")
+    assert envds_kib() < before + 8192
+    assert unread.kill()
+
+
+def test_a_command_is_found_again_after_a_pause(guest):
+    server = guest.commands.run("cat", background=True, stdin=True, timeout=0)
+    guest.pause()
+    guest.connect(timeout=3600)
+    assert server.pid in [process.pid for process in guest.commands.list()]
+    again = guest.commands.connect(server.pid)
+    guest.commands.send_stdin(server.pid, "back")
+    guest.commands.close_stdin(server.pid)
+    assert again.wait().stdout == "back"
+
+
+def test_a_detached_job_outlives_its_commands_deadline(guest):
+    with pytest.raises(TimeoutException):
+        sh(guest, "setsid sleep 1002 & sleep 1003", timeout=5)
+    eventually(lambda: not sh(guest, "pgrep -fx 'sleep 1003' || true"), "the command is killed")
+    assert sh(guest, "pkill -cfx 'sleep 1002'") == "1"
+
+
+def test_a_terminal(guest):
+    terminal, screen = guest.pty.create(PtySize(rows=24, cols=80), timeout=0), bytearray()
+    terminal.disconnect()
+    again = guest.pty.connect(terminal.pid, timeout=0)
+    guest.pty.resize(terminal.pid, PtySize(rows=33, cols=101))
+    guest.pty.send_stdin(terminal.pid, b"stty size; exit\n")
+    again.wait(on_pty=screen.extend)
+    assert b"33 101" in screen
+
+
+def test_watches_and_metadata(guest):
+    guest.files.make_dir("watched/deep")
+    watch, seen = guest.files.watch_dir("watched", recursive=True), set()
+    guest.files.write("watched/deep/file", "text" * 1000, metadata={"origin": "test"}, gzip=True)
+    assert guest.files.get_info("watched/deep/file").metadata == {"origin": "test"}
+    guest.files.remove("watched/deep/file")
+    wanted = {("deep/file", FilesystemEventType.CREATE), ("deep/file", FilesystemEventType.REMOVE)}
+    eventually(
+        lambda: seen.update((it.name, it.type) for it in watch.get_new_events()) or wanted <= seen, "both"
+    )
+    watch.stop()
+
+
+def test_git(guest):
+    guest.git.init("/home/user/origin", initial_branch="main")
+    guest.files.write("origin/a b", "one")
+    guest.git.add("/home/user/origin")
+    guest.git.commit("/home/user/origin", "First", author_name="Test", author_email="test@example.org")
+    guest.git.clone("/home/user/origin", "/home/user/clone")
+    assert guest.files.read("clone/a b") == "one"
+    assert guest.git.status("/home/user/clone").is_clean

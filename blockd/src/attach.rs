@@ -40,7 +40,7 @@ struct OpenMemory {
 
 impl Daemon {
     pub async fn attach(&self, request: Attach) -> Result<Attached> {
-        let Attach { owner, disks, writable, memory, on_fault } = request;
+        let Attach { owner, disks, more_disks, writable, memory, on_fault } = request;
         if !(1..=128).contains(&owner.len()) || !owner.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         {
             return Err(Error::BadRequest(format!("{owner:?} is not a name for an owner")));
@@ -50,11 +50,14 @@ impl Daemon {
 
         // Only a guest's start is prefetched and recorded: what a person reads of a disk says nothing of one.
         let (snapshot, is_start) = (disks, disks.is_some() && memory.is_some());
-        let (disks, memory) = futures::join!(
+        let (disks, more_disks, memory) = futures::join!(
             OptionFuture::from(disks.map(|snapshot| self.open_disks(snapshot, is_start))),
+            try_join_all(more_disks.iter().map(|&snapshot| self.open_disks(snapshot, false))),
             OptionFuture::from(memory.map(|source| self.open_memory(source))),
         );
-        let (disks, memory) = (disks.transpose()?.unwrap_or_default(), memory.transpose()?);
+        let (mut disks, memory) = (disks.transpose()?.unwrap_or_default(), memory.transpose()?);
+        let own_disks = disks.len();
+        disks.extend(more_disks?.into_iter().filter_map(|disks| disks.into_iter().next()));
         let mut attachment = Attachment {
             fuse_id: self.fuse.id().into(),
             owner,
@@ -71,7 +74,11 @@ impl Daemon {
         if let Some(snapshot) = snapshot.filter(|id| self.captured(*id).is_none()) {
             let own_memory =
                 memory.iter().filter(|memory| memory.source == Some(snapshot)).map(|memory| &memory.opened);
-            let stacks = disks.iter().chain(own_memory).map(|opened| opened.layers.base().clone()).collect();
+            let stacks = disks[..own_disks]
+                .iter()
+                .chain(own_memory)
+                .map(|opened| opened.layers.base().clone())
+                .collect();
             let (registry, name) = (self.registry.clone(), self.labels.lock().get(&snapshot).cloned());
             tokio::spawn(async move { registry.note_user(snapshot, name, stacks).await });
         }

@@ -119,7 +119,7 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
     match request {
         Request::Attach(attach) => reply(daemon.attach(attach).await?),
         Request::Detach { owner } => reply(daemon.detach(&owner).await?),
-        Request::Capture(capture) => reply(daemon.capture(capture).await?),
+        Request::Capture(capture) => reply(daemon.capture(*capture).await?),
         Request::AwaitDurable { snapshot, hurry } => reply(daemon.await_durable(snapshot, hurry).await?),
         Request::AwaitRoom => reply(daemon.await_room().await?),
         Request::Release { snapshot } => reply(daemon.release(snapshot)?),

@@ -56,6 +56,9 @@ impl Agent {
     /// Connections from before a restore have lost their peers, but TCP would take minutes to notice.
     /// Meanwhile their full buffers would hold up the output of the commands that they were following.
     pub fn become_sandbox(&self, init: Init) {
+        if self.sandbox().0.sandbox_id != init.sandbox_id {
+            self.processes.events.clear();
+        }
         self.sandbox.send_replace(Arc::new(Sandbox(init)));
     }
 
@@ -75,6 +78,11 @@ impl Agent {
                 let _ = setsockopt(&stream, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
             });
         }
+    }
+
+    /// Waits for the next [`Self::become_sandbox`].
+    pub(crate) async fn restored(&self) {
+        _ = self.sandbox.subscribe().changed().await;
     }
 
     pub(crate) fn sandbox(&self) -> Arc<Sandbox> {

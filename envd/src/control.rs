@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use aenv_envd_control::{
-    Activity, Call, Failure, FailureKind, HOST_ADDRESS, MAX_REQUEST_BYTES, Reply, Request, VERSION,
+    Activity, Call, Failure, FailureKind, HOST_ADDRESS, MAX_REQUEST_BYTES, Reply, Report, Request, VERSION,
 };
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::agent::{Agent, accept};
-use crate::guest::{self, Machine, PacketCounter, Step, StepError, usage};
+use crate::guest::{self, Machine, PacketCounter, Step, StepError, systemd, usage};
+use crate::tunnel;
 
 struct Controlled {
     /// Held while a call changes the machine, so that a thaw waits for a freeze that the host gave up on.
@@ -40,18 +41,27 @@ async fn answer(mut stream: TcpStream, controlled: Arc<Controlled>) -> std::io::
     if BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line).await? == 0 {
         return Ok(());
     }
-    let outcome = match serde_json::from_slice::<Request>(&line) {
-        Ok(request) => tokio::task::spawn_blocking(move || controlled.perform(request.call)).await?,
+    let (mut server, performer) = (None, controlled.clone());
+    let outcome = match serde_json::from_slice::<Request>(&line).map(|request| request.call) {
+        Ok(Call::Tunnel { port }) => {
+            let dialled = tunnel::dial(port).await.step("reach the port").map_err(Failure::from);
+            dialled.map(|stream| server = Some(stream)).map(|()| Reply::default())
+        }
+        Ok(call) => tokio::task::spawn_blocking(move || performer.perform(call)).await?,
         Err(error) => Err(unsupported(format!("malformed request: {error}"))),
     };
-    let activity = *outcome.as_ref().unwrap_or(&None);
-    let mut reply = serde_json::to_vec(&Reply { version: VERSION, failure: outcome.err(), activity })?;
+    let reply = outcome.unwrap_or_else(|failure| Reply { failure: Some(failure), ..Reply::default() });
+    let mut reply = serde_json::to_vec(&Reply { version: VERSION, ..reply })?;
     reply.push(b'\n');
-    stream.write_all(&reply).await
+    stream.write_all(&reply).await?;
+    match server {
+        Some(server) => tunnel::carry(stream, server, &controlled.agent).await,
+        None => Ok(()),
+    }
 }
 
 impl Controlled {
-    fn perform(&self, call: Call) -> Result<Option<Activity>, Failure> {
+    fn perform(&self, call: Call) -> Result<Reply, Failure> {
         match call {
             Call::Ping => {}
             Call::SetClock { now } => {
@@ -64,17 +74,27 @@ impl Controlled {
                 let mut machine = self.machine.lock();
                 machine.freezer.thaw()?;
                 machine.become_sandbox(&sandbox)?;
+                systemd::start_if_wanted(&sandbox, &self.agent.processes.reaper)
+                    .map_err(|error| error.blamed_on(FailureKind::RootUnmountable))?;
                 self.agent.become_sandbox(*sandbox);
             }
             Call::FreezeDisk => self.machine.lock().freezer.freeze()?,
             Call::ThawDisk => self.machine.lock().freezer.thaw()?,
-            Call::Activity => return Ok(Some(self.activity()?)),
+            Call::Activity => return Ok(Reply { activity: Some(self.activity()?), ..Reply::default() }),
+            Call::Report => {
+                let usage = usage::resources().step("measure the guest")?;
+                let (events, has_more_events) = self.agent.processes.events.take();
+                return Ok(Reply {
+                    report: Some(Report { usage, events, has_more_events }),
+                    ..Reply::default()
+                });
+            }
             Call::Reclaim => guest::reclaim()?,
-            Call::Unknown => {
+            Call::Unknown | Call::Tunnel { .. } => {
                 return Err(unsupported(format!("this call is unknown to version {VERSION} of envd")));
             }
         }
-        Ok(None)
+        Ok(Reply::default())
     }
 
     fn activity(&self) -> Result<Activity, StepError> {

@@ -15,11 +15,13 @@ mod auth;
 mod calls;
 mod control;
 mod error;
+mod events;
 mod files;
 mod guest;
 mod process;
 mod rpc;
 mod sandbox;
+mod tunnel;
 mod users;
 
 use std::convert::Infallible;
@@ -29,8 +31,8 @@ use aenv_envd_control::{AGENT_PORT, CONTROL_PORT};
 use tokio::net::TcpListener;
 
 pub use crate::agent::Agent;
-pub use crate::guest::StepError;
 use crate::guest::{Machine, PacketCounter, Step};
+pub use crate::guest::{StepError, modules};
 
 /// Sets the machine up and serves for ever. Only for process 1 of a guest.
 pub fn run() -> Result<Infallible, StepError> {

@@ -15,6 +15,10 @@ pub enum Error {
     Paused(String),
     #[error("{0}")]
     Invalid(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("the import failed: {0}")]
+    Import(String),
     #[error(
         "the snapshot was made by {made_by}, and this node runs {here}; with `memory: false` it starts from its disk alone, as after a power cut"
     )]
@@ -36,6 +40,8 @@ pub enum Error {
     Catalogue(#[from] aenv_registry_cache::Error),
     #[error(transparent)]
     Blockd(#[from] aenv_blockd_client::Error),
+    #[error("the sandbox's network cannot be set up")]
+    Network(#[from] aenv_network::Error),
     #[error(transparent)]
     Vmm(#[from] aenv_vmm::Error),
     #[error(transparent)]

@@ -37,7 +37,16 @@ pub enum Source {
     /// A tar on this host. Only `setup` may ask for one.
     RootFilesystem(PathBuf),
     /// Whatever it looks like, it is taken as a reference to a registry and never as a path.
-    Registry(String),
+    Registry { reference: String, login: Option<Login> },
+    /// A filesystem with nothing in it, to which anyone may write.
+    Empty,
+}
+
+/// Not `Debug`, so that it cannot end up in a log.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Login {
+    pub username: String,
+    pub password: String,
 }
 
 /// Starts an import, with its two outputs piped. `flags` are those of `aenv-image import`.
@@ -62,8 +71,16 @@ pub async fn spawn(settings: &Settings, source: Source, flags: &[String]) -> any
         }
     }
     command.arg("import").args(flags);
+    let mut given = Vec::new();
     match source {
-        Source::Registry(reference) => command.args(["--registry-only", "--", &reference]),
+        Source::Registry { reference, login } => {
+            given.extend(registry_logins(&reference, login)?.map(|logins| (".docker/config.json", logins)));
+            command.args(["--registry-only", "--", &reference])
+        }
+        Source::Empty => {
+            given.push(("source", empty_archive()?));
+            command.arg(format!("rootfs:{STAGE}/source"))
+        }
         Source::RootFilesystem(path) => {
             shown.push((path, stage.join("source")));
             command.arg(format!("rootfs:{STAGE}/source"))
@@ -74,14 +91,13 @@ pub async fn spawn(settings: &Settings, source: Source, flags: &[String]) -> any
     let (runtime, (started, child)) = (tokio::runtime::Handle::current(), tokio::sync::oneshot::channel());
     std::thread::Builder::new().name("importer".into()).spawn(move || {
         let _runtime = runtime.enter();
-        let _ = started.send(enter_stage(&shown).and_then(|()| command.spawn()));
+        let _ = started.send(enter_stage(&shown, &given).and_then(|()| command.spawn()));
     })?;
     child.await?.context("cannot start aenv-image")
 }
 
-fn enter_stage(shown: &[(PathBuf, PathBuf)]) -> io::Result<()> {
+fn enter_stage(shown: &[(PathBuf, PathBuf)], given: &[(&str, Vec<u8>)]) -> io::Result<()> {
     const NONE: Option<&str> = None;
-    let logins = registry_logins()?;
     fs::create_dir_all(STAGE)?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
@@ -91,23 +107,39 @@ fn enter_stage(shown: &[(PathBuf, PathBuf)]) -> io::Result<()> {
         if real.is_dir() { fs::create_dir(place) } else { File::create(place).map(drop) }?;
         mount(Some(real), place, NONE, MsFlags::MS_BIND, NONE)?;
     }
-    if let Some(logins) = logins {
-        let copy = Path::new(STAGE).join(".docker/config.json");
-        fs::create_dir(copy.with_file_name(""))?;
-        fs::write(&copy, logins)?;
+    for (name, contents) in given {
+        let copy = Path::new(STAGE).join(name);
+        fs::create_dir_all(copy.with_file_name(""))?;
+        fs::write(&copy, contents)?;
         chown(&copy, Some(NOBODY), None)?;
     }
     Ok(nix::sys::prctl::set_no_new_privs()?)
 }
 
-/// The server's own Docker configuration, if it has one.
-fn registry_logins() -> io::Result<Option<Vec<u8>>> {
+fn empty_archive() -> io::Result<Vec<u8>> {
+    let (mut archive, mut root) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    root.set_entry_type(tar::EntryType::Directory);
+    root.set_mode(0o1777);
+    root.set_uid(0);
+    root.set_gid(0);
+    root.set_size(0);
+    archive.append_data(&mut root, ".", io::empty())?;
+    archive.into_inner()
+}
+
+/// A Docker configuration with this login, or else the server's own, if it has one.
+fn registry_logins(reference: &str, login: Option<Login>) -> anyhow::Result<Option<Vec<u8>>> {
+    if let Some(Login { username, password }) = login {
+        let host = reference.parse::<aenv_oci::Reference>()?.registry().to_owned();
+        let logins = serde_json::json!({ "auths": { host: { "username": username, "password": password } } });
+        return Ok(Some(logins.to_string().into()));
+    }
     let in_home = || std::env::home_dir().map(|home| home.join(".docker"));
     let Some(folder) = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home) else {
         return Ok(None);
     };
     match fs::read(folder.join("config.json")) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.map(Some),
+        read => Ok(Some(read?)),
     }
 }

@@ -16,6 +16,11 @@ pub enum KeyPolicy {
 }
 
 impl KeyPolicy {
+    /// Whether a guest must not see this.
+    pub fn is_secret(&self, text: &[u8]) -> bool {
+        matches!(self, Self::Only(_)) && self.accepts(text)
+    }
+
     pub fn accepts(&self, offered: &[u8]) -> bool {
         match self {
             Self::Any => true,

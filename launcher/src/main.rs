@@ -1,4 +1,4 @@
-//! `aenv-server`: the E2B API, the sandboxes' lifecycle, and the proxy to each guest's envd.
+//! `aenv-server`: the E2B API, the sandboxes' lifecycle, and the proxy to guests' ports.
 //!
 //! It is a thin launcher over the storage system. It asks the catalogue what a name means, asks blockd for
 //! devices and gives their paths to a VMM; it never touches a byte of a disk or of guest memory.
@@ -12,10 +12,13 @@ mod commands;
 mod error;
 mod host;
 mod importer;
+mod imports;
 mod key;
 mod memory;
 mod node;
 mod sandbox;
+mod tls;
+mod uplink;
 
 use std::process::ExitCode;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_blockd_client::{Client, Fault, Subject};
+use aenv_network::Uplink;
 use aenv_registry_cache::{Catalogue, Holder, SnapshotId, describe};
 use aenv_settings::ServerSettings;
 use aenv_vmm::{Shape, SlotPool, Vmm};
@@ -18,6 +19,14 @@ use crate::sandbox::deeds::Deeds;
 /// Restores that run at once, for each core. More would only make each miss its time limit.
 const STARTS_PER_CORE: usize = 4;
 
+/// What this host runs VMs with.
+pub struct Means {
+    pub vmm: Arc<dyn Vmm>,
+    pub slots: SlotPool,
+    pub uplink: Option<Arc<Uplink>>,
+    pub guest_image: GuestImage,
+}
+
 pub struct Node {
     pub catalogue: Catalogue,
     pub deeds: Deeds,
@@ -25,6 +34,7 @@ pub struct Node {
     pub memory: Memory,
     pub vmm: Arc<dyn Vmm>,
     pub slots: SlotPool,
+    pub uplink: Option<Arc<Uplink>>,
     pub guest_image: GuestImage,
     pub blanks: Mutex<HashMap<Shape, Arc<OnceCell<SnapshotId>>>>,
     pub starts: Semaphore,
@@ -39,9 +49,7 @@ impl Node {
         catalogue: Catalogue,
         me: Holder,
         blockd: Client,
-        vmm: Arc<dyn Vmm>,
-        slots: SlotPool,
-        guest_image: GuestImage,
+        Means { vmm, slots, uplink, guest_image }: Means,
         settings: &ServerSettings,
     ) -> Self {
         let (report, faults) = watch::channel(Vec::new());
@@ -55,6 +63,7 @@ impl Node {
             blockd,
             vmm,
             slots,
+            uplink,
             guest_image,
             blanks: Mutex::default(),
             starts,

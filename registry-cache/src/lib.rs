@@ -40,8 +40,8 @@ mod write;
 pub use aenv_overlaybd::BLOCK_SIZE;
 pub use cache::{Cache, CacheRead, CacheStats};
 pub use catalogue::{
-    Blob, Catalogue, Checkpoint, Deed, DeedVersion, Disk, Holder, Memory, Name, NameError, Named, RunConfig,
-    Snapshot,
+    Blob, Catalogue, Checkpoint, Deed, DeedVersion, Disk, Drive, Holder, Memory, Name, NameError, Named,
+    RunConfig, Snapshot,
 };
 pub use error::{Error, Result, describe};
 pub use ids::{ChunkHash, IdError, LayerId, MemberId, PackId, SnapshotId};

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::{FrontEndChoice, SettingsError, VmmChoice};
+use crate::{FrontEndChoice, SettingsError, TimeoutChoice, VmmChoice};
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Values {
     pub home: Option<PathBuf>,
@@ -23,9 +23,21 @@ pub struct Values {
     pub memory_limit: Option<Size>,
     pub gc_interval: Option<String>,
     pub assets: Option<PathBuf>,
+    pub domain: Option<String>,
+    pub tls_addr: Option<String>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub uplink: Option<String>,
+    pub open_networks: Option<Vec<String>>,
+    pub dns: Option<Vec<String>>,
+    pub registries: Option<Vec<String>>,
+    pub image_key: Option<String>,
+    pub size_key: Option<String>,
+    pub sizes: Option<Vec<String>>,
+    pub on_timeout: Option<TimeoutChoice>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "expected a size, such as \"64MiB\"")]
 pub enum Size {
     Bytes(u64),
@@ -49,9 +61,10 @@ pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
         return Err(invalid(format!("the value of `{key}` is not UTF-8; save the file as UTF-8")));
     }
     let mut values: Values = table.try_into().map_err(|error| invalid(format!("{error}")))?;
-    // The same file must mean the same folders, wherever a program is started.
-    for folder in [&mut values.home, &mut values.assets].into_iter().flatten() {
-        *folder = path.with_file_name("").join(&*folder);
+    // The same file must mean the same paths, wherever a program is started.
+    let Values { home, assets, tls_cert, tls_key, .. } = &mut values;
+    for named in [home, assets, tls_cert, tls_key].into_iter().flatten() {
+        *named = path.with_file_name("").join(&*named);
     }
     Ok(values)
 }

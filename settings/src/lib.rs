@@ -5,6 +5,7 @@
 mod duration;
 mod file;
 mod home;
+mod serving;
 
 use std::fs;
 use std::io::{self, IsTerminal};
@@ -21,6 +22,7 @@ use tracing_subscriber::EnvFilter;
 
 pub use duration::parse_duration;
 pub use home::{Home, SocketPath};
+pub use serving::{NamedSize, Serving, TimeoutChoice, Tls, UplinkChoice};
 
 const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";
 const DEFAULT_HOME: &str = "/var/lib/aenv";
@@ -50,8 +52,20 @@ pub enum SettingsError {
     MemoryLimit(String),
     #[error("the interval of garbage collection is not valid: {0}")]
     GcInterval(String),
-    #[error("the API address {0:?} is not a host and port, such as 127.0.0.1:8000")]
+    #[error("the address {0:?} is not a host and port, such as 127.0.0.1:8000")]
     ApiAddr(String),
+    #[error("the domain {0:?} is not a host name, with or without a port")]
+    Domain(String),
+    #[error("TLS needs all of --tls-addr, --tls-cert, --tls-key and --domain")]
+    PartOfTls,
+    #[error("the uplink {0:?} is not `host`, `none` or the absolute path of a network namespace")]
+    Uplink(String),
+    #[error("the DNS server {0:?} is not an IP address, with or without a port")]
+    Resolver(String),
+    #[error("the size {0:?} is not NAME=CPUS:MEMORY[:DISK], such as md=2:4GiB")]
+    NamedSize(String),
+    #[error("--size-key needs --sizes, such as md=2:4GiB")]
+    NoSizes,
     #[error("cannot make {path} absolute")]
     Path { path: PathBuf, source: io::Error },
 }
@@ -133,6 +147,8 @@ pub struct ServerArgs {
     /// The guest kernel and other files made once per machine [default: /var/cache/aenv]
     #[arg(long, global = true, env = "AENV_ASSETS", value_name = "DIR")]
     pub assets: Option<PathBuf>,
+    #[command(flatten)]
+    pub serving: serving::ServingArgs,
 }
 
 #[derive(Clone, Debug)]
@@ -156,6 +172,7 @@ pub struct ServerSettings {
     pub memory_limit: Option<u64>,
     pub gc_interval: Option<Duration>,
     pub assets: PathBuf,
+    pub serving: Serving,
 }
 
 impl SettingsArgs {
@@ -191,12 +208,12 @@ impl SettingsArgs {
 impl ServerArgs {
     pub fn resolve(&self, shared: &SettingsArgs) -> Result<ServerSettings, SettingsError> {
         let file = shared.read_file()?;
+        let serving = self.serving.resolve(file.clone())?;
         let address = first_given(&self.api_addr, file.api_addr).unwrap_or_else(|| DEFAULT_API_ADDR.into());
-        let resolved = address.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
         let memory_limit = first_given(&self.memory_limit, file.memory_limit.map(file::Size::into_text));
         let gc_interval = first_given(&self.gc_interval, file.gc_interval).map(|text| parse_duration(&text));
         Ok(ServerSettings {
-            api_addr: resolved.ok_or(SettingsError::ApiAddr(address))?,
+            api_addr: parse_address(address)?,
             api_key: first_given(&self.api_key, file.api_key),
             vmm: self.vmm.or(file.vmm).unwrap_or_default(),
             start_limit: Duration::from_secs(
@@ -209,6 +226,7 @@ impl ServerArgs {
                 .map_err(SettingsError::GcInterval)?
                 .filter(|it| !it.is_zero()),
             assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
+            serving,
         })
     }
 }
@@ -257,6 +275,11 @@ pub fn share_files_with_group() {
 /// An empty value, as `export NAME=` leaves, counts as not given.
 fn first_given(flag: &Option<String>, file: Option<String>) -> Option<String> {
     flag.iter().chain(&file).map(|value| value.trim()).find(|value| !value.is_empty()).map(str::to_owned)
+}
+
+fn parse_address(text: String) -> Result<SocketAddr, SettingsError> {
+    let resolved = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    resolved.ok_or(SettingsError::ApiAddr(text))
 }
 
 fn absolute(path: Option<PathBuf>, default: &str) -> Result<PathBuf, SettingsError> {

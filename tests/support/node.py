@@ -33,6 +33,7 @@ class Node:
             "AENV_API_KEY": KEY,
             "API_ADDR": self.url.removeprefix("http://"),
             "AENV_FIRECRACKER_RELEASES": f"http://127.0.0.1:{free_port()}",
+            "AENV_UPLINK": "none",
             "AENV_START_SECONDS": "600",
             "AWS_EC2_METADATA_DISABLED": "true",
             "XDG_CONFIG_HOME": str(self.folder),

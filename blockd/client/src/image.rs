@@ -19,7 +19,14 @@ impl Client {
     /// Serves a snapshot's root disk to a person, and returns its path.
     pub async fn attach_image(&self, snapshot: SnapshotId, writable: bool) -> Result<PathBuf, Error> {
         let owner = format!("{OWNER_PREFIX}{snapshot}-{}", SnapshotId::random());
-        let attach = Attach { owner, disks: Some(snapshot), writable, memory: None, on_fault: OnFault::Fail };
+        let attach = Attach {
+            owner,
+            disks: Some(snapshot),
+            more_disks: Vec::new(),
+            writable,
+            memory: None,
+            on_fault: OnFault::Fail,
+        };
         Ok(self.attach(attach).await?.disks.swap_remove(0))
     }
 

@@ -85,7 +85,7 @@ impl Client {
     }
 
     pub async fn capture(&self, capture: Capture) -> Result<(), Error> {
-        self.call(Request::Capture(capture)).await
+        self.call(Request::Capture(capture.into())).await
     }
 
     /// Hurries a capture's upload and waits for it. It fails if an attempt does; the attempts go on.

@@ -29,7 +29,7 @@ pub struct Envelope<T> {
 pub enum Request {
     Attach(Attach),
     Detach { owner: String },
-    Capture(Capture),
+    Capture(Box<Capture>),
     AwaitDurable { snapshot: SnapshotId, hurry: bool },
     AwaitRoom,
     Release { snapshot: SnapshotId },
@@ -82,6 +82,9 @@ pub struct Attach {
     pub owner: String,
     /// The snapshot whose disks are served.
     pub disks: Option<SnapshotId>,
+    /// Snapshots whose root disks are served after those.
+    #[serde(default)]
+    pub more_disks: Vec<SnapshotId>,
     pub writable: bool,
     pub memory: Option<MemorySource>,
     pub on_fault: OnFault,

@@ -8,6 +8,8 @@
 //! call is refused as [`FailureKind::Unsupported`]. Each reply carries envd's [`VERSION`], from which the
 //! host can tell what was understood.
 
+mod report;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -15,8 +17,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::report::{Event, Report, Usage};
+
 /// Raised whenever a call or a field is added.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The version of E2B's envd whose behaviour the agent offers. Clients turn features on by it.
 pub const E2B_VERSION: &str = "0.6.4";
@@ -68,7 +72,7 @@ pub enum Call {
     },
     /// Corrects the clock of a guest that was frozen and thawed in place. Connections are kept.
     SetClock { now: SystemTime },
-    /// Writes out all that the root filesystem holds, leaves it clean, and stops its writers until
+    /// Writes out all that the filesystems hold, leaves them clean, and stops their writers until
     /// [`Call::ThawDisk`], [`Call::SetClock`] or [`Call::Init`]. Since version 2.
     FreezeDisk,
     /// Undoes [`Call::FreezeDisk`], if there was one. Since version 2.
@@ -77,6 +81,10 @@ pub enum Call {
     Activity,
     /// Gives the host all the memory that the guest can do without. Since version 2.
     Reclaim,
+    /// Asks for [`Reply::report`]. Since version 3.
+    Report,
+    /// After a reply with no failure, the connection leads to this port of the guest's loopback. Since version 3.
+    Tunnel { port: u16 },
     /// A call from a later version.
     #[serde(other)]
     Unknown,
@@ -102,6 +110,24 @@ pub struct Init {
     pub default_workdir: Option<String>,
     /// Set for a start from the blank. Ignored once a root is mounted.
     pub mount_root: Option<RootDrive>,
+    /// The most that the root filesystem may hold, if that is less than its size. Since version 3.
+    pub root_limit_bytes: Option<u64>,
+    /// Whether to fail if a filesystem already holds more than its limit. Since version 3.
+    pub must_fit: bool,
+    /// From `/dev/vdb` on. Those that are mounted already are left alone. Since version 3.
+    pub drives: Vec<Drive>,
+}
+
+/// An ext4 drive beyond the root.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Drive {
+    pub size_bytes: u64,
+    pub limit_bytes: Option<u64>,
+    pub mount_path: String,
+    /// The folder of it that is shown, as a relative path.
+    pub sub_path: Option<String>,
+    pub read_only: bool,
 }
 
 /// Leaves out the token and the variables, which are secrets.
@@ -122,12 +148,14 @@ pub struct RootDrive {
 }
 
 /// What envd answers.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Reply {
     /// envd's [`VERSION`].
     pub version: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<Report>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
 }
@@ -174,9 +202,9 @@ impl std::error::Error for Failure {}
 pub enum FailureKind {
     /// The request was malformed, or its call is unknown to this envd.
     Unsupported,
-    /// The root drive never reached its expected size: the VMM's fault.
+    /// A drive never reached its expected size: the VMM's fault.
     RootMissing,
-    /// The root drive holds no filesystem that can be used: the image's fault.
+    /// A drive holds no filesystem that can be used, or lacks what was asked of it: the image's fault.
     RootUnmountable,
     /// Anything else, kinds from later versions included.
     #[serde(other)]

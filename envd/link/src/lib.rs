@@ -88,6 +88,16 @@ impl Interface {
         check(unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCSARP, &raw const request) })
     }
 
+    /// Sends all that has no other route to a neighbour.
+    pub fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
+        // SAFETY: `rtentry` is plain data, for which all zeros are valid.
+        let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+        (route.rt_dst, route.rt_genmask) = (internet(Ipv4Addr::UNSPECIFIED), internet(Ipv4Addr::UNSPECIFIED));
+        (route.rt_gateway, route.rt_flags) = (internet(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
+        // SAFETY: SIOCADDRT reads an `rtentry`, which outlives the call and points to nothing.
+        check(unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
+    }
+
     fn request(&self) -> libc::ifreq {
         // SAFETY: `ifreq` is plain data, for which all zeros are valid.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

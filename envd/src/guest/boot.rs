@@ -2,21 +2,18 @@
 //!
 //! It runs once for any number of sandboxes, so all that does not depend on the image is done here.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use aenv_envd_control::{GUEST_ADDRESS, HOST_ADDRESS, HOST_MAC, NETMASK};
 use aenv_link::Interface;
-use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
-use super::{LINK, Step, StepError, bind, own_file};
-
-const MODULES_DIR: &str = "/modules/boot";
+use super::{LINK, Step, StepError, bind, modules, own_file};
 
 /// The kernel's own ceiling, `fs.nr_open`.
 const OPEN_FILES: u64 = 1 << 20;
@@ -24,7 +21,7 @@ const OPEN_FILES: u64 = 1 << 20;
 pub fn prepare() -> Result<(), StepError> {
     umask(Mode::from_bits_truncate(0o022));
     mount_kernel_filesystems()?;
-    load_modules()?;
+    modules::prepare()?;
     configure_network().step("configure the network")?;
     keep_shell()?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES).step("raise the limit on open files")?;
@@ -33,6 +30,10 @@ pub fn prepare() -> Result<(), StepError> {
         fs::write(format!("/proc/sys/net/ipv4/{name}"), value).step(format_args!("set {name}"))?;
     }
     fs::write(own_file("boot_id"), "").step("make the boot ID")?;
+    cover_boot_id()
+}
+
+pub fn cover_boot_id() -> Result<(), StepError> {
     bind(&own_file("boot_id"), "/proc/sys/kernel/random/boot_id")
 }
 
@@ -57,28 +58,14 @@ fn mount_kernel_filesystems() -> Result<(), StepError> {
     Ok(())
 }
 
-fn load_modules() -> Result<(), StepError> {
-    let mut paths = fs::read_dir(MODULES_DIR)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>())
-        .step("list the kernel's modules")?;
-    paths.sort();
-    for path in paths {
-        File::open(&path)
-            .and_then(|module| Ok(finit_module(&module, c"", ModuleInitFlags::empty())?))
-            .step(format_args!("load {}", path.display()))?;
-    }
-    // The initramfs is memory that the kernel can never reclaim by itself.
-    fs::remove_dir_all(MODULES_DIR).step("free the kernel's modules")
-}
-
-/// There is no default route, so a connection to anywhere else fails at once.
 fn configure_network() -> io::Result<()> {
     Interface::open("lo")?.bring_up()?;
     let link = Interface::open(LINK)?;
     link.disable_ipv6()?;
     link.set_address(GUEST_ADDRESS, NETMASK)?;
     link.bring_up()?;
-    link.add_neighbour(HOST_ADDRESS, HOST_MAC)
+    link.add_neighbour(HOST_ADDRESS, HOST_MAC)?;
+    link.add_default_route(HOST_ADDRESS)
 }
 
 /// Keeps the static bash and BusyBox within reach of images that have no shell.

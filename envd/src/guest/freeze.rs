@@ -1,4 +1,4 @@
-//! Holding the root filesystem still, so that its drive alone makes a clean snapshot.
+//! Holding the filesystems still, so that their drives alone make a clean snapshot.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -10,31 +10,38 @@ use super::{Step, StepError};
 nix::ioctl_readwrite!(freeze_filesystem, b'X', 119, libc::c_int);
 nix::ioctl_readwrite!(thaw_filesystem, b'X', 120, libc::c_int);
 
-/// Holds the root open while envd has it frozen. A freeze that the guest made itself is the guest's to undo.
 #[derive(Default)]
-pub struct Freezer(Option<File>);
+pub struct Freezer {
+    /// A folder on each writable drive but the root.
+    pub drives: Vec<File>,
+    /// Those that envd has frozen. A freeze that the guest made itself is the guest's to undo.
+    frozen: Vec<File>,
+}
 
 impl Freezer {
-    /// Stops all writers, writes out every dirty page and empties the journal.
+    /// Stops all writers, writes out every dirty page and empties the journals.
     pub fn freeze(&mut self) -> Result<(), StepError> {
-        let root = File::open("/").step("open the root")?;
-        // The bulk is written while commands still run. An error here is one that the freeze meets too.
-        let _ = nix::unistd::syncfs(&root);
-        // SAFETY: FIFREEZE ignores its argument.
-        match unsafe { freeze_filesystem(root.as_raw_fd(), &mut 0) } {
-            Ok(_) => self.0 = Some(root),
-            Err(Errno::EBUSY) => {}
-            Err(errno) => return Err(errno).step("freeze the root filesystem"),
+        let folders = self.drives.iter().map(File::try_clone).chain([File::open("/")]);
+        for folder in folders.collect::<Result<Vec<_>, _>>().step("open the filesystems")? {
+            // The bulk is written while commands still run. An error here is one that the freeze meets too.
+            let _ = nix::unistd::syncfs(&folder);
+            // SAFETY: FIFREEZE ignores its argument.
+            match unsafe { freeze_filesystem(folder.as_raw_fd(), &mut 0) } {
+                Ok(_) => self.frozen.push(folder),
+                Err(Errno::EBUSY) => {}
+                Err(errno) => return Err(errno).step("freeze a filesystem"),
+            }
         }
         Ok(())
     }
 
     pub fn thaw(&mut self) -> Result<(), StepError> {
-        let Some(root) = &self.0 else { return Ok(()) };
-        // SAFETY: FITHAW ignores its argument.
-        match unsafe { thaw_filesystem(root.as_raw_fd(), &mut 0) } {
-            Ok(_) | Err(Errno::EINVAL) => self.0 = None,
-            Err(errno) => return Err(errno).step("thaw the root filesystem"),
+        while let Some(folder) = self.frozen.last() {
+            // SAFETY: FITHAW ignores its argument.
+            match unsafe { thaw_filesystem(folder.as_raw_fd(), &mut 0) } {
+                Ok(_) | Err(Errno::EINVAL) => drop(self.frozen.pop()),
+                Err(errno) => return Err(errno).step("thaw a filesystem"),
+            }
         }
         Ok(())
     }

@@ -4,11 +4,14 @@
 //! the image, so they cost no disk writes and survive a full disk.
 
 mod boot;
+mod drives;
 mod freeze;
 mod identity;
 mod memory;
+pub mod modules;
 mod packets;
 mod root;
+pub mod systemd;
 pub mod usage;
 
 use std::io;
@@ -32,7 +35,7 @@ pub struct StepError {
 }
 
 impl StepError {
-    fn blamed_on(self, kind: FailureKind) -> Failure {
+    pub fn blamed_on(self, kind: FailureKind) -> Failure {
         Failure { kind, message: self.to_string() }
     }
 }
@@ -57,6 +60,8 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
 /// What has been done to the machine so far, so that a repeated call does only what is left.
 pub struct Machine {
     has_root: bool,
+    root_limit: Option<u64>,
+    mounted_drives: usize,
     sandbox_id: Option<String>,
     pub freezer: Freezer,
 }
@@ -64,18 +69,37 @@ pub struct Machine {
 impl Machine {
     pub fn boot() -> Result<Self, StepError> {
         boot::prepare()?;
-        Ok(Self { has_root: false, sandbox_id: None, freezer: Freezer::default() })
+        Ok(Self {
+            has_root: false,
+            root_limit: None,
+            mounted_drives: 0,
+            sandbox_id: None,
+            freezer: Freezer::default(),
+        })
     }
 
     pub fn become_sandbox(&mut self, init: &Init) -> Result<(), Failure> {
         if let Some(drive) = init.mount_root
             && !self.has_root
         {
-            root::await_drive(drive).map_err(|error| error.blamed_on(FailureKind::RootMissing))?;
+            root::await_drive(&drives::name(0), drive.size_bytes)
+                .map_err(|error| error.blamed_on(FailureKind::RootMissing))?;
             root::enter(init.default_workdir.as_deref())
                 .map_err(|error| error.blamed_on(FailureKind::RootUnmountable))?;
             self.has_root = true;
             self.sandbox_id = None;
+        }
+        let unfit = |error: StepError| error.blamed_on(FailureKind::RootUnmountable);
+        if let Some(limit) = init.root_limit_bytes.filter(|&limit| self.root_limit != Some(limit)) {
+            drives::limit(&drives::name(0), "/", limit, init.must_fit).map_err(unfit)?;
+            self.root_limit = Some(limit);
+        }
+        for drive in init.drives.iter().skip(self.mounted_drives) {
+            let name = drives::name(self.mounted_drives + 1);
+            root::await_drive(&name, drive.size_bytes)
+                .map_err(|error| error.blamed_on(FailureKind::RootMissing))?;
+            self.freezer.drives.extend(drives::mount_drive(&name, drive, init.must_fit).map_err(unfit)?);
+            self.mounted_drives += 1;
         }
         // A sandbox that merely resumes keeps its boot ID, and any name that it has given itself.
         if self.sandbox_id.as_ref() != Some(&init.sandbox_id) {

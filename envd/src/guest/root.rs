@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use aenv_envd_control::{HOST_ADDRESS, RootDrive};
+use aenv_envd_control::HOST_ADDRESS;
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{chdir, chroot};
 
@@ -24,7 +24,7 @@ const DRIVE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Left to itself, ext4 would zero inode tables and read every block bitmap in the background, which
 /// dirties and fetches blocks that nobody asked for.
-const EXT4_OPTIONS: &str = "noinit_itable,no_prefetch_block_bitmaps";
+pub const EXT4_OPTIONS: &str = "noinit_itable,no_prefetch_block_bitmaps";
 
 /// A longer hosts file is cut off, since it is kept in memory.
 const MAX_HOSTS_BYTES: u64 = 1 << 20;
@@ -32,17 +32,17 @@ const MAX_HOSTS_BYTES: u64 = 1 << 20;
 nix::ioctl_none!(flush_block_buffers, 0x12, 97);
 
 /// Waits until the real drive has replaced the placeholder.
-pub fn await_drive(expected: RootDrive) -> Result<(), StepError> {
-    let mut drive = File::open(DRIVE).step("open the root drive")?;
+pub fn await_drive(name: &str, size_bytes: u64) -> Result<(), StepError> {
+    let mut drive = File::open(format!("/dev/{name}")).step("open a drive")?;
     let deadline = Instant::now() + DRIVE_PATIENCE;
     loop {
-        let size = drive.seek(SeekFrom::End(0)).step("measure the root drive")?;
-        if size == expected.size_bytes {
+        let size = drive.seek(SeekFrom::End(0)).step("measure a drive")?;
+        if size == size_bytes {
             break;
         }
         if Instant::now() > deadline {
-            let cause = format!("it has {size} bytes, not {}", expected.size_bytes);
-            return Err(io::Error::other(cause)).step("find the root drive");
+            let cause = format!("it has {size} bytes, not {size_bytes}");
+            return Err(io::Error::other(cause)).step(format_args!("find the drive {name}"));
         }
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -4,6 +4,8 @@ use std::fs;
 use std::io;
 use std::time::Duration;
 
+use aenv_envd_control::Usage;
+
 /// The unit of times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
 const KERNEL_THREAD: u64 = 0x0020_0000;
@@ -33,6 +35,31 @@ pub fn processes() -> io::Result<ProcessCensus> {
         }
     }
     Ok(census)
+}
+
+/// CPU, memory and the root filesystem, as `top`, `free` and `df` count them.
+pub fn resources() -> io::Result<Usage> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    // user, nice, system, idle, iowait, irq, softirq
+    let ticks: Vec<u64> =
+        stat.split_ascii_whitespace().skip(1).take(7).map_while(|it| it.parse().ok()).collect();
+    let idle_ticks = ticks.iter().skip(3).take(2).sum();
+    let memory = fs::read_to_string("/proc/meminfo")?;
+    let bytes = |name: &str| {
+        let kib = |line: &str| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok();
+        memory.lines().find_map(kib).unwrap_or(0) << 10
+    };
+    let disk = nix::sys::statvfs::statvfs("/")?;
+    let disk_used = disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size();
+    Ok(Usage {
+        busy_ticks: ticks.iter().sum::<u64>() - idle_ticks,
+        idle_ticks,
+        memory_total: bytes("MemTotal:"),
+        memory_used: bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
+        memory_cache: bytes("Cached:"),
+        disk_total: disk_used + disk.blocks_available() * disk.fragment_size(),
+        disk_used,
+    })
 }
 
 /// Reads and writes of all drives, finished or not.

@@ -20,6 +20,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 
 use self::messages::{InputEvent, Selected, SendInput, SendSignal, Update};
+pub use self::reaper::Reaper;
 pub use self::running::Processes;
 use crate::agent::{Agent, Caller};
 use crate::error::{Error, Result};

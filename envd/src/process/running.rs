@@ -23,10 +23,11 @@ use tokio_util::sync::CancellationToken;
 use super::launch::{self, Streams};
 use super::messages::{self, Info, Input, Selector, Size, Start};
 use super::pipe::Pipe;
-use super::reaper::Reaper;
+use super::reaper::{Child, Reaper};
 use super::shell::Shell;
 use crate::agent::Context;
 use crate::error::{Code, Error, Result};
+use crate::events::Events;
 use crate::rpc::{self, Frame};
 
 /// What a pipe holds by default.
@@ -39,13 +40,16 @@ const FOLLOWER_FRAMES: usize = 4;
 const STRAGGLER_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Processes {
-    reaper: Arc<Reaper>,
+    pub reaper: Arc<Reaper>,
+    pub events: Events,
     shell: Shell,
+    /// By the IDs that envd knows them by.
     table: Mutex<BTreeMap<i32, Arc<Process>>>,
 }
 
 pub struct Process {
     info: Info,
+    group: i32,
     terminal: Option<Arc<Pipe>>,
     /// Also held while writing to a terminal, so that two inputs never mix.
     stdin: tokio::sync::Mutex<Option<Pipe>>,
@@ -58,7 +62,8 @@ type Output = (&'static str, Arc<Pipe>);
 
 impl Processes {
     pub fn new(own_dir: &Path) -> io::Result<Self> {
-        Ok(Self { reaper: Reaper::start()?, shell: Shell::install(own_dir)?, table: Mutex::default() })
+        let (events, table) = Default::default();
+        Ok(Self { reaper: Reaper::start()?, events, shell: Shell::install(own_dir)?, table })
     }
 
     /// Starts a command, with the caller as its first follower. Blocks.
@@ -69,7 +74,7 @@ impl Processes {
         deadline: Option<Instant>,
     ) -> Result<mpsc::Receiver<Frame>> {
         let (command, streams) = launch::prepare(context, &self.shell, &request)?;
-        let (pid, exit) = self.reaper.spawn(command).map_err(|error| {
+        let Child { pid, own_pid, exit } = self.reaper.spawn(command).map_err(|error| {
             Error::invalid(format_args!("cannot start '{}': {error}", request.process.cmd))
         })?;
         let (terminal, stdin, outputs) = match streams {
@@ -78,8 +83,11 @@ impl Processes {
                 (None, stdin, vec![("stdout", stdout.into()), ("stderr", stderr.into())])
             }
         };
+        let arguments = request.process.args.iter().map(String::as_str);
+        self.events.add(own_pid, ["started", &request.process.cmd].into_iter().chain(arguments));
         let process = Arc::new(Process {
-            info: Info { pid, tag: request.tag, config: request.process },
+            group: pid,
+            info: Info { pid: own_pid, tag: request.tag, config: request.process },
             terminal,
             stdin: stdin.into(),
             followers: Mutex::default(),
@@ -125,7 +133,9 @@ impl Processes {
                     None
                 }
             };
-            self.table.lock().remove(&process.info.pid);
+            self.table.lock().remove(&process.group);
+            let how = status.map_or_else(|| "timed out".into(), |status| status.to_string());
+            self.events.add(process.info.pid, ["ended:", &how]);
             process.exited.cancel();
             status
         };
@@ -144,7 +154,10 @@ impl Processes {
 
 fn select<'a>(table: &'a BTreeMap<i32, Arc<Process>>, selector: &Selector) -> Result<&'a Arc<Process>> {
     match selector {
-        Selector::Pid(pid) => table.get(&pid.cast_signed()).ok_or_else(|| format!("pid {pid}")),
+        Selector::Pid(pid) => table
+            .values()
+            .rfind(|process| process.info.pid == pid.cast_signed())
+            .ok_or_else(|| format!("pid {pid}")),
         Selector::Tag(tag) => table
             .values()
             .find(|process| process.info.tag.as_ref() == Some(tag))
@@ -157,7 +170,7 @@ impl Process {
     /// Signals the command's process group, which spares jobs that have moved to a session of their own.
     pub fn signal(&self, signal: Signal) {
         // The only possible failure is that all have just exited.
-        let _ = killpg(Pid::from_raw(self.info.pid), signal);
+        let _ = killpg(Pid::from_raw(self.group), signal);
     }
 
     pub async fn write(&self, input: Input) -> Result<()> {

@@ -121,7 +121,7 @@ fn pack(disk: &StoredDisk, run: &RunConfig, folder: &Path) -> Result<Packed> {
 }
 
 pub(crate) fn configuration(run: &RunConfig, diff_ids: &[Digest]) -> Value {
-    let RunConfig { env, user, workdir, entrypoint, cmd } = run;
+    let RunConfig { env, user, workdir, entrypoint, cmd, .. } = run;
     let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     json!({
         "architecture": "amd64",

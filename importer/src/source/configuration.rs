@@ -88,6 +88,7 @@ impl Configuration {
             workdir: stated(&workingdir).map(Into::into),
             entrypoint: words(entrypoint),
             cmd: words(cmd),
+            ..RunConfig::default()
         }
     }
 }

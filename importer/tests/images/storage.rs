@@ -136,7 +136,7 @@ fn the_run_configuration_is_the_images_unless_overridden() {
         user: None,
         workdir: Some("/app".into()),
         entrypoint: vec!["/run me".into()],
-        cmd: Vec::new(),
+        ..RunConfig::default()
     };
     let mut rig = Rig::new();
     assert_eq!(rig.import(&layout.source()).snapshot.config, own);

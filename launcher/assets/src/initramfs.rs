@@ -1,6 +1,6 @@
-//! The initramfs: envd as `/init`, two static shells, and the modules that reach the VM's devices.
+//! The initramfs: envd as `/init`, two static shells, and kernel modules.
 //!
-//! Nothing in it is compressed, because a guest under emulation would spend seconds undoing that.
+//! What a boot needs is not compressed, because a guest under emulation would spend seconds undoing that.
 
 use std::path::Path;
 
@@ -9,9 +9,27 @@ use crate::shelf::{Item, digest_of, read, write};
 use crate::{Asset, Assets, Error, Kernel, Result, modules};
 
 /// Part of the key: change it with the layout below.
-const RECIPE: &str = "aenv initramfs v1";
+const RECIPE: &str = "aenv initramfs v2";
 const FILE: &str = "initramfs.cpio";
 const BOOT_MODULES: &[&str] = &["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "virtio_rng"];
+/// Loaded when the guest first uses them: what containers, firewalls, tunnels and `ss` need.
+const SPARE_MODULES: &[&str] = &[
+    "net/netfilter/nf",
+    "net/netfilter/x",
+    "net/ipv4/netfilter/",
+    "net/ipv6/netfilter/",
+    "net/bridge/br",
+    "p_diag",
+    "unix_diag",
+    "net/veth",
+    "net/tun",
+    "net/dummy",
+    "net/macvlan",
+    "block/loop",
+    "fs/overlayfs/",
+    "fs/squashfs/",
+    "fs/binfmt_misc",
+];
 
 impl Assets {
     /// The initramfs that was made from this `envd` program and the current kernel.
@@ -46,7 +64,7 @@ fn item_name(kernel: &Kernel, init: &[u8]) -> String {
 
 fn archive(kernel: &Kernel, init: &[u8]) -> Result<Vec<u8>> {
     let mut archive = Archive::default();
-    for path in ["bin", "dev", "modules", "modules/boot", "proc", "run", "sys"] {
+    for path in ["bin", "dev", "modules", "modules/boot", "modules/spare", "proc", "run", "sys"] {
         archive.directory(path, 0o755);
     }
     archive.directory("tmp", 0o1777);
@@ -56,6 +74,9 @@ fn archive(kernel: &Kernel, init: &[u8]) -> Result<Vec<u8>> {
     archive.file("bin/busybox", 0o755, &read(&kernel.busybox)?);
     for (position, module) in modules::in_load_order(&kernel.modules, BOOT_MODULES)?.iter().enumerate() {
         archive.file(&format!("modules/boot/{position:02}-{}.ko", module.name), 0o644, &module.image);
+    }
+    for (name, content) in modules::spare(&kernel.modules, SPARE_MODULES)? {
+        archive.file(&format!("modules/spare/{name}"), 0o644, &content);
     }
     Ok(archive.finish())
 }

@@ -3,7 +3,7 @@
 //! The tree comes straight from the package, without depmod's indexes, so dependencies are read from each
 //! module's own `.modinfo` section.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -26,6 +26,36 @@ pub(crate) fn in_load_order(tree: &Path, wanted: &[&str]) -> Result<Vec<Module>>
         visit(name, &mut pending, &mut ordered)?;
     }
     Ok(ordered)
+}
+
+/// The modules whose paths contain one of `parts` and all that they need, as they are packaged, by file name.
+/// The file `index` has a line for each name and alias, with the files to load for it, in order.
+pub(crate) fn spare(tree: &Path, parts: &[&str]) -> Result<BTreeMap<String, Vec<u8>>> {
+    let paths: BTreeMap<_, _> = index(tree, "modules.order")?.into_iter().collect();
+    let is_wanted = |stem: &Path| parts.iter().any(|part| stem.to_string_lossy().contains(part));
+    let mut pending = paths.clone().into_iter().collect();
+    let mut modules = Vec::new();
+    for (name, _) in paths.iter().filter(|(_, stem)| is_wanted(stem)) {
+        visit(name, &mut pending, &mut modules)?;
+    }
+    let (mut files, mut lines, mut needs) = (BTreeMap::new(), String::new(), HashMap::<_, Vec<_>>::new());
+    for Module { name, image } in &modules {
+        let path = packaged(&paths[name]);
+        let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let mut order: Vec<String> = Vec::new();
+        for needed in dependencies(image).iter().flat_map(|name| &needs[name]).chain([&file]) {
+            if !order.contains(needed) {
+                order.push(needed.clone());
+            }
+        }
+        for alias in std::iter::once(name.clone()).chain(fields(image, "alias=").map(|it| canonical(&it))) {
+            lines += &format!("{alias} {}\n", order.join(" "));
+        }
+        files.insert(file, read(&path)?);
+        needs.insert(name.clone(), order);
+    }
+    files.insert("index".into(), lines.into_bytes());
+    Ok(files)
 }
 
 fn visit(name: &str, pending: &mut HashMap<String, PathBuf>, ordered: &mut Vec<Module>) -> Result<()> {
@@ -52,12 +82,17 @@ fn index(tree: &Path, list: &str) -> Result<HashMap<String, PathBuf>> {
     Ok(text.lines().filter_map(entry).collect())
 }
 
+fn packaged(stem: &Path) -> PathBuf {
+    Some(stem.with_extension("ko"))
+        .filter(|plain| plain.exists())
+        .unwrap_or_else(|| stem.with_extension("ko.xz"))
+}
+
 fn load(stem: &Path) -> Result<Vec<u8>> {
-    let plain = stem.with_extension("ko");
-    if plain.exists() {
-        return read(&plain);
+    let path = packaged(stem);
+    if path.extension().is_some_and(|extension| extension == "ko") {
+        return read(&path);
     }
-    let path = stem.with_extension("ko.xz");
     let mut image = Vec::new();
     lzma_rs::xz_decompress(&mut read(&path)?.as_slice(), &mut image)
         .map_err(|error| Error::Package(format!("{}: {error}", path.display())))?;
@@ -65,9 +100,13 @@ fn load(stem: &Path) -> Result<Vec<u8>> {
 }
 
 fn dependencies(image: &[u8]) -> Vec<String> {
-    let list = image.split(|&byte| byte == 0).find_map(|string| string.strip_prefix(b"depends="));
-    let list = String::from_utf8_lossy(list.unwrap_or_default());
+    let list = fields(image, "depends=").next().unwrap_or_default();
     list.split(',').filter(|name| !name.is_empty()).map(canonical).collect()
+}
+
+fn fields<'a>(image: &'a [u8], key: &'a str) -> impl Iterator<Item = String> + 'a {
+    let values = image.split(|&byte| byte == 0).filter_map(move |string| string.strip_prefix(key.as_bytes()));
+    values.map(|value| String::from_utf8_lossy(value).into_owned())
 }
 
 /// The kernel treats `-` and `_` in module names alike.

@@ -9,16 +9,18 @@ use aenv_blockd_client::{Error, Refusal, RefusalKind};
 use aenv_registry_cache::prefetch::Extent;
 use aenv_registry_cache::{Name, describe};
 use aenv_settings::{parse_cache_size, parse_rate};
+use axum::Json;
 use axum::body::Body as Stream;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Api;
 use super::error::ApiError;
@@ -29,7 +31,7 @@ pub const CONCURRENT_WARMS: usize = 64;
 
 type Answer<T> = Result<Json<T>, ApiError>;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Warm {
     names: Vec<String>,
@@ -38,7 +40,7 @@ struct Warm {
     rate: Option<Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Pin {
     names: Vec<String>,
@@ -46,14 +48,14 @@ struct Pin {
     rate: Option<Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Unpin {
     names: Vec<String>,
     prefixes: Vec<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Evict {
     names: Vec<String>,
@@ -61,27 +63,28 @@ struct Evict {
     all: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Resize {
     size: Value,
 }
 
-pub fn routes() -> Router<Arc<Api>> {
-    Router::new()
-        .route("/cache", get(status))
-        .route("/cache/warm", post(warm))
-        .route("/cache/pin", post(pin))
-        .route("/cache/unpin", post(unpin))
-        .route("/cache/evict", post(evict))
-        .route("/cache/resize", post(resize))
+pub fn routes() -> OpenApiRouter<Arc<Api>> {
+    let all = [routes!(status), routes!(warm), routes!(pin), routes!(unpin), routes!(evict), routes!(resize)];
+    all.into_iter().fold(OpenApiRouter::new(), OpenApiRouter::routes)
 }
 
+/// Describe this node's cache
+#[utoipa::path(get, path = "/cache", 
+    responses((status = 200, description = "Its use and its hit rate", body = Object)))]
 async fn status(State(api): State<Arc<Api>>) -> Answer<CacheStatus> {
     api.sandboxes.blockd().cache_status().await.map(Json).map_err(failed)
 }
 
-/// The answer is a stream of JSON lines: `progress` events, then one `done` or one `error`.
+/// Fetch images and snapshots into the cache
+#[utoipa::path(post, path = "/cache/warm", request_body = Warm,
+    responses((status = 200, content_type = "application/x-ndjson",
+        description = "Lines of JSON: `progress` events, then one `done` or one `error`")))]
 async fn warm(State(api): State<Arc<Api>>, Body(request): Body<Warm>) -> Result<Response, ApiError> {
     let extent = if request.startup { Extent::Startup } else { Extent::Whole };
     let job = job(Action::Warm(extent), request.names, request.prefixes, request.rate)?;
@@ -110,14 +113,23 @@ async fn warm(State(api): State<Arc<Api>>, Body(request): Body<Warm>) -> Result<
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Stream::from_stream(lines)).into_response())
 }
 
+/// Fetch images and snapshots, and keep them in the cache
+#[utoipa::path(post, path = "/cache/pin", request_body = Pin,
+    responses((status = 200, description = "Done", body = Object)))]
 async fn pin(State(api): State<Arc<Api>>, Body(request): Body<Pin>) -> Answer<Outcome> {
     run(&api, job(Action::Pin, request.names, request.prefixes, request.rate)?).await
 }
 
+/// Let pinned images and snapshots be evicted
+#[utoipa::path(post, path = "/cache/unpin", request_body = Unpin,
+    responses((status = 200, description = "Done", body = Object)))]
 async fn unpin(State(api): State<Arc<Api>>, Body(request): Body<Unpin>) -> Answer<Outcome> {
     run(&api, job(Action::Unpin, request.names, request.prefixes, None)?).await
 }
 
+/// Drop images and snapshots from the cache
+#[utoipa::path(post, path = "/cache/evict", request_body = Evict,
+    responses((status = 200, description = "Done", body = Object)))]
 async fn evict(State(api): State<Arc<Api>>, Body(request): Body<Evict>) -> Result<Response, ApiError> {
     let Evict { names, prefixes, all } = request;
     if !all {
@@ -130,6 +142,9 @@ async fn evict(State(api): State<Arc<Api>>, Body(request): Body<Evict>) -> Resul
     Ok(status(State(api)).await.into_response())
 }
 
+/// Change the cache's bound
+#[utoipa::path(post, path = "/cache/resize", request_body = Resize,
+    responses((status = 200, description = "Done", body = Object)))]
 async fn resize(State(api): State<Arc<Api>>, Body(request): Body<Resize>) -> Answer<CacheStatus> {
     let bytes = parse_cache_size(text(request.size)).map_err(|error| ApiError::invalid(error.to_string()))?;
     api.sandboxes.blockd().resize_cache(bytes).await.map_err(failed)?;

@@ -5,13 +5,14 @@ use aenv_registry_cache::describe;
 use aenv_vmm::{FailureKind, GuestError};
 use axum::Json;
 use axum::http::StatusCode;
-use axum::http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use axum::http::header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use crate::error::Error;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+#[schema(as = Error)]
 pub struct ApiError {
     code: u16,
     message: String,
@@ -40,12 +41,14 @@ impl From<Error> for ApiError {
         let status = match &error {
             Error::NotFound { .. } => StatusCode::NOT_FOUND,
             Error::Catalogue(UnknownName(_)) => {
-                message += "; `aenv-image list` shows those that do";
+                message += "; `aenv template list` shows those that do, and `aenv pull` imports an image";
                 StatusCode::NOT_FOUND
             }
             // Clients take any 409 on a pause for "already paused", so nothing else may have it.
             Error::Paused(_) => StatusCode::CONFLICT,
+            Error::Forbidden(_) => StatusCode::FORBIDDEN,
             Error::Invalid(_)
+            | Error::Import(_)
             | Error::Resumed(_)
             | Error::Incompatible { .. }
             | Error::Catalogue(Name(_) | NoCheckpoint(_)) => StatusCode::BAD_REQUEST,
@@ -94,8 +97,9 @@ pub async fn ensure_json(response: Response) -> Response {
     if is_json || status.as_u16() < 400 {
         return response;
     }
+    let allowed = response.headers().get(ALLOW).map(|methods| [(ALLOW, methods.clone())]);
     let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
     let message =
         if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into_owned() };
-    ApiError::new(status, message).into_response()
+    (allowed, ApiError::new(status, message)).into_response()
 }

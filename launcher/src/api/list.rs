@@ -9,6 +9,7 @@ use axum::response::{AppendHeaders, IntoResponse};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
@@ -16,21 +17,23 @@ use super::requests::{PAGE_SIZE, within};
 use super::responses::{Listed, state_name, whole_milliseconds};
 use crate::sandbox::Record;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 pub struct Filter {
     metadata: Option<String>,
     /// States, joined by commas.
     state: Option<String>,
     template: Option<String>,
+    #[param(value_type = Option<String>, format = DateTime)]
     started_after: Option<Timestamp>,
     #[serde(default)]
+    #[param(inline, required = false)]
     order: Order,
     limit: Option<u32>,
     next_token: Option<String>,
 }
 
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Default, Deserialize, PartialEq, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Order {
     Asc,
@@ -42,6 +45,9 @@ enum Order {
 /// others come and go.
 type Place = (i128, String);
 
+/// List this node's sandboxes
+#[utoipa::path(get, path = "/sandboxes", params(Filter), 
+    responses((status = 200, description = "The header `X-Next-Token` leads to the next page", body = Vec<Listed>)))]
 pub async fn list(
     State(api): State<Arc<Api>>,
     Query(filter): Query<Filter>,

@@ -1,10 +1,16 @@
-//! The HTTP front: E2B's control plane and the proxy to envd, on one port.
+//! The HTTP front: E2B's control plane and the proxy to guests, on one port.
 
 mod cache;
+mod create;
+mod drives;
 mod error;
+mod journal;
 mod list;
+mod network;
+mod openapi;
 mod proxy;
 mod pull;
+mod repeats;
 mod requests;
 mod responses;
 mod sandboxes;
@@ -12,16 +18,19 @@ mod snapshots;
 
 use std::sync::Arc;
 
-use aenv_settings::{ServerSettings, Settings};
+use aenv_settings::{ServerSettings, Serving, Settings};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get};
 use tokio::sync::Semaphore;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
+use crate::imports::Imports;
 use crate::key::KeyPolicy;
 use crate::sandbox::Sandboxes;
 use error::ApiError;
@@ -30,11 +39,26 @@ const API_KEY: &str = "x-api-key";
 /// Far above any real request. Environment variables and metadata make up nearly all of one.
 const MAX_BODY: usize = 1 << 20;
 /// The first parts of the control plane's paths, those that aenv does not serve included.
-const API_ROOTS: [&str; 10] =
-    ["sandboxes", "v2", "v3", "templates", "snapshots", "volumes", "secrets", "teams", "images", "cache"];
+const API_ROOTS: [&str; 14] = [
+    "sandboxes",
+    "sandboxes-cold",
+    "v2",
+    "v3",
+    "templates",
+    "default-templates",
+    "snapshots",
+    "volumes",
+    "volumecontent",
+    "openapi.json",
+    "secrets",
+    "teams",
+    "images",
+    "cache",
+];
 
 pub struct Api {
-    settings: Settings,
+    serving: Serving,
+    imports: Arc<Imports>,
     sandboxes: Arc<Sandboxes>,
     keys: KeyPolicy,
     /// What clients build a sandbox's host names from. Without one they would use E2B's.
@@ -42,7 +66,7 @@ pub struct Api {
     /// The largest guest that this host could hold.
     max_memory_mib: u32,
     park_seconds: Option<u32>,
-    pulls: Semaphore,
+    repeats: repeats::Repeats,
     warms: Arc<Semaphore>,
 }
 
@@ -56,40 +80,66 @@ pub fn router(
     let host_memory_mib =
         nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
     let api = Arc::new(Api {
-        settings: settings.clone(),
+        serving: server.serving.clone(),
+        imports: Imports::new(settings.clone(), server.serving.registries.clone()),
         sandboxes,
         keys,
-        domain: format!("localhost:{port}"),
+        domain: server.serving.domain.clone().unwrap_or_else(|| format!("localhost:{port}")),
         max_memory_mib: host_memory_mib.unwrap_or(u32::MAX),
         park_seconds: server.park_seconds,
-        pulls: Semaphore::new(pull::CONCURRENT_PULLS),
+        repeats: Default::default(),
         warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
-    // Current SDKs use the `/v2` forms, and E2B's CLI and older SDKs the others.
-    let both_generations = Router::new()
-        .route("/sandboxes", post(sandboxes::create).get(list::list))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect));
-    Router::new()
-        .nest("/v2", both_generations.clone())
-        .merge(both_generations)
-        .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
-        .route("/sandboxes/{id}/snapshots", post(snapshots::take))
-        .route("/sandboxes/{id}/rollback", post(snapshots::rollback))
-        .route("/snapshots", get(snapshots::list))
-        .route("/snapshots/{reference}", get(snapshots::info).delete(snapshots::delete))
+    let (keyed, keyed_paths) = keyed_routes().split_for_parts();
+    let (open, open_paths) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
+    let document = axum::Json(openapi::document(&keyed_paths, &open_paths));
+    let control = keyed
         .route("/templates/{reference}", delete(snapshots::delete).fallback(unknown_route))
-        .route("/images/pull", post(pull::pull))
-        .merge(cache::routes())
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(from_fn_with_state(api.clone(), repeats::answer_once))
         .layer(from_fn_with_state(api.clone(), require_key))
-        .route("/health", get(async || axum::Json(serde_json::json!({ "status": "ok" }))))
+        .merge(open)
+        .route("/openapi.json", get(document))
         .layer(map_response(error::ensure_json))
-        .layer(from_fn_with_state(api.clone(), proxy::divert))
-        .with_state(api)
+        .with_state(api.clone());
+    // Outside the routing, which would add its own headers to a guest's answers.
+    Router::new().fallback_service(control).layer(from_fn_with_state(api, proxy::divert))
+}
+
+fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
+    // Current SDKs use the `/v2` forms, and E2B's CLI and older SDKs the others.
+    let both_generations =
+        OpenApiRouter::new().routes(routes!(create::create, list::list)).routes(routes!(sandboxes::connect));
+    OpenApiRouter::new()
+        .nest("/v2", both_generations.clone())
+        .merge(both_generations)
+        .routes(routes!(create::create_cold))
+        .routes(routes!(sandboxes::info, sandboxes::kill))
+        .routes(routes!(sandboxes::set_timeout))
+        .routes(routes!(sandboxes::refresh))
+        .routes(routes!(sandboxes::set_retention))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::resume))
+        .routes(routes!(sandboxes::fork))
+        .routes(routes!(network::update))
+        .routes(routes!(proxy::tunnel))
+        .routes(routes!(journal::metrics))
+        .routes(routes!(journal::latest_metrics))
+        .routes(routes!(journal::log))
+        .routes(routes!(journal::log_entries))
+        .routes(routes!(snapshots::take))
+        .routes(routes!(snapshots::rollback))
+        .routes(routes!(snapshots::list))
+        .routes(routes!(snapshots::info, snapshots::delete))
+        .routes(routes!(pull::pull))
+        .merge(cache::routes())
+}
+
+/// Whether the server answers
+#[utoipa::path(get, path = "/health", responses((status = 200, description = "It does", body = Object)))]
+async fn health() -> axum::Json<serde_json::Value> {
+    axum::Json(serde_json::json!({ "status": "ok" }))
 }
 
 fn offered_key(headers: &HeaderMap) -> Option<&[u8]> {

@@ -1,6 +1,5 @@
 //! The bodies that E2B's clients send, and their limits. What aenv cannot do is refused by name.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use axum::body::Bytes;
@@ -8,11 +7,12 @@ use axum::extract::{FromRequest, Request};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
 use super::responses::Durability;
-use crate::sandbox::{Content, OnTimeout, Terms, Wish};
+use crate::sandbox::{Content, Size};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
 pub const PAGE_SIZE: u32 = 100;
@@ -45,105 +45,46 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Create {
-    #[serde(rename = "templateID")]
-    template_id: String,
-    memory: Option<bool>,
-    park_seconds: Option<u32>,
-    timeout: Option<u32>,
-    cpu_count: Option<u32>,
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<u32>,
-    metadata: Option<BTreeMap<String, String>>,
-    env_vars: Option<BTreeMap<String, String>>,
-    auto_pause: Option<bool>,
-    auto_pause_memory: Option<bool>,
-    auto_resume: Option<AutoResume>,
-    paused_retention_seconds: Option<u32>,
-    network: Option<Value>,
-    volume_mounts: Option<Value>,
-    iam: Option<Value>,
-    mcp: Option<Value>,
-}
-
-#[derive(Deserialize)]
-struct AutoResume {
-    enabled: bool,
-}
-
-impl Create {
-    pub fn into_wish(self, api: &Api) -> Result<Wish, ApiError> {
-        let has_content = |value: &Option<Value>| match value {
-            Some(Value::Object(fields)) => !fields.is_empty(),
-            Some(Value::Array(items)) => !items.is_empty(),
-            other => other.is_some(),
-        };
-        let (auto_pause, auto_resume) =
-            (self.auto_pause == Some(true), self.auto_resume.is_some_and(|it| it.enabled));
-        refuse("network", has_content(&self.network))?;
-        refuse("volumeMounts", has_content(&self.volume_mounts))?;
-        refuse("iam", has_content(&self.iam))?;
-        refuse("mcp", self.mcp.is_some())?;
-        if auto_resume && (!auto_pause || self.auto_pause_memory == Some(false)) {
-            return Err(ApiError::invalid("autoResume needs autoPause, with memory"));
-        }
-        let env = self.env_vars.unwrap_or_default();
-        let unfit = |(name, value): &(&String, &String)| {
-            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-        };
-        if let Some((name, _)) = env.iter().find(unfit) {
-            return Err(ApiError::invalid(format!(
-                "envVars: {name:?} is empty or has '=', or it or its value has a NUL"
-            )));
-        }
-        Ok(Wish {
-            template: self.template_id,
-            content: content(self.memory),
-            cpus: within("cpuCount", self.cpu_count, CPUS)?,
-            memory_mib: within("memoryMB", self.memory_mb, MIN_MEMORY_MIB..=api.max_memory_mib)?,
-            terms: Terms {
-                env,
-                metadata: self.metadata.unwrap_or_default(),
-                timeout_seconds: self.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
-                on_timeout: if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill },
-                timeout_keeps: content(self.auto_pause_memory),
-                park_seconds: self.park_seconds.or(api.park_seconds).filter(|&seconds| seconds > 0),
-                auto_resume,
-                retention_seconds: within(
-                    "pausedRetentionSeconds",
-                    self.paused_retention_seconds,
-                    RETENTION_SECONDS,
-                )?,
-            },
-        })
-    }
-}
-
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Connect {
     pub timeout: Option<u32>,
+    /// If false, a paused sandbox starts from its disk alone, and can change its size.
     pub memory: Option<bool>,
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
+    pub auto_pause: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
+pub struct Refresh {
+    /// Seconds; 15 by default.
+    pub duration: Option<u32>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SetRetention {
+    /// Null is for ever.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required)]
+    pub paused_retention_seconds: Option<u32>,
+}
+
+#[derive(Deserialize, ToSchema)]
 pub struct SetTimeout {
     pub timeout: u32,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pause {
     pub memory: Option<bool>,
     pub require_healthy_guest: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Fork {
     count: Option<u32>,
     pub timeout: Option<u32>,
@@ -156,14 +97,36 @@ impl Fork {
 }
 
 /// The query of a request that can wait for a capture to become safer.
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 pub struct Wait {
+    #[param(inline)]
     pub wait: Option<Durability>,
 }
 
 /// What a `memory` field asks for.
 pub fn content(memory: Option<bool>) -> Content {
     if memory == Some(false) { Content::DiskOnly } else { Content::Full }
+}
+
+pub fn size(api: &Api, cpu_count: Option<u32>, memory_mb: Option<u32>) -> Result<Size, ApiError> {
+    Ok(Size {
+        cpus: within("cpuCount", cpu_count, CPUS)?,
+        memory_mib: within("memoryMB", memory_mb, MIN_MEMORY_MIB..=api.max_memory_mib)?,
+        disk_bytes: None,
+    })
+}
+
+pub fn retention(seconds: Option<u32>) -> Result<Option<u32>, ApiError> {
+    within("pausedRetentionSeconds", seconds, RETENTION_SECONDS)
+}
+
+/// Clients send an empty list or object for a feature that they do not use.
+pub fn has_content(value: &Option<Value>) -> bool {
+    match value {
+        Some(Value::Object(fields)) => !fields.is_empty(),
+        Some(Value::Array(items)) => !items.is_empty(),
+        other => other.is_some(),
+    }
 }
 
 pub fn refuse(feature: &str, asked_for: bool) -> Result<(), ApiError> {

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::Api;
+use super::drives::AttachedDrive;
+use super::network::NetworkConfig;
 use crate::sandbox::{Content, OnTimeout, Publication, Record, State};
 
 /// How safe a pause or a snapshot is.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
     /// The guest is stopped, and its VM still has its memory.
@@ -20,7 +23,7 @@ pub enum Durability {
     Durable,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Summary {
     #[serde(rename = "templateID")]
@@ -37,15 +40,17 @@ struct Summary {
     memory_mb: u32,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Access {
     envd_access_token: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_access_token: Option<String>,
     domain: String,
 }
 
 /// The answer to a create, a connect or a fork.
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Connection {
     #[serde(flatten)]
     summary: Summary,
@@ -53,25 +58,28 @@ pub struct Connection {
     access: Access,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Listed {
     #[serde(flatten)]
     summary: Summary,
+    #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
+    #[schema(value_type = String, format = DateTime)]
     end_at: Timestamp,
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: u64,
     state: &'static str,
     metadata: BTreeMap<String, String>,
     paused_retention_seconds: Option<u32>,
+    #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
     /// Of its pause.
     durability: Option<Durability>,
     parked: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Detail {
     #[serde(flatten)]
@@ -79,15 +87,18 @@ pub struct Detail {
     #[serde(flatten)]
     access: Access,
     allow_internet_access: bool,
+    network: NetworkConfig,
+    attached_drives: Vec<AttachedDrive>,
     lifecycle: Lifecycle,
     #[serde(skip_serializing_if = "Option::is_none")]
     pause_mode: Option<&'static str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Lifecycle {
     auto_resume: bool,
+    #[schema(value_type = String)]
     on_timeout: OnTimeout,
 }
 
@@ -111,7 +122,11 @@ impl Summary {
 
 impl Access {
     fn new(api: &Api, record: &Record) -> Self {
-        Self { envd_access_token: record.token.clone(), domain: api.domain.clone() }
+        Self {
+            envd_access_token: record.token.clone(),
+            traffic_access_token: record.traffic_token(),
+            domain: api.domain.clone(),
+        }
     }
 }
 
@@ -127,7 +142,7 @@ impl Listed {
             summary: Summary::new(record),
             started_at: whole_milliseconds(record.started_at),
             end_at: whole_milliseconds(record.deadline),
-            disk_size_mb: record.spec.disk_size >> 20,
+            disk_size_mb: record.spec.config.disk_limit.unwrap_or(record.spec.disk_size) >> 20,
             state: state_name(record),
             metadata: record.spec.terms.metadata.clone(),
             paused_retention_seconds: record.spec.terms.retention_seconds,
@@ -149,8 +164,9 @@ impl Detail {
         Self {
             listed: Listed::new(record),
             access: Access::new(api, record),
-            // A guest's namespace has no uplink.
-            allow_internet_access: false,
+            allow_internet_access: terms.network.egress.internet() != Some(false),
+            network: (&terms.network).into(),
+            attached_drives: record.spec.config.drives.iter().map(Into::into).collect(),
             lifecycle: Lifecycle { auto_resume: terms.auto_resume, on_timeout: terms.on_timeout },
             pause_mode: match (&record.state, record.content) {
                 (State::Running(_) | State::Parked, _) => None,

@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::response::{AppendHeaders, IntoResponse};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
@@ -18,20 +19,20 @@ use super::responses::{Detail, Durability, whole_milliseconds};
 use crate::error::Error;
 use crate::sandbox::{Shown, TakeSnapshot, is_id};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Take {
     name: Option<String>,
     memory: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Rollback {
     #[serde(rename = "snapshotID")]
     snapshot_id: String,
     memory: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 pub struct Filter {
     #[serde(rename = "sandboxID")]
@@ -42,17 +43,22 @@ pub struct Filter {
     next_token: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+#[schema(as = Snapshot)]
 #[serde(rename_all = "camelCase")]
 pub struct Described {
     /// Never a name, which a later snapshot could take over.
     #[serde(rename = "snapshotID")]
+    #[schema(value_type = String)]
     snapshot_id: SnapshotId,
+    #[schema(value_type = Vec<String>)]
     names: Vec<Name>,
     #[serde(rename = "sandboxID")]
     sandbox_id: String,
     #[serde(rename = "parentID")]
+    #[schema(value_type = Option<String>)]
     parent_id: Option<SnapshotId>,
+    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
     memory: bool,
     metadata: BTreeMap<String, String>,
@@ -77,6 +83,9 @@ impl From<Shown> for Described {
     }
 }
 
+/// Take a snapshot of a running sandbox
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(Wait), request_body = Option<Take>,
+    responses((status = 201, description = "It can be started at once", body = Described)))]
 pub async fn take(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
@@ -97,6 +106,9 @@ pub async fn take(
     Ok((StatusCode::CREATED, Json(described)))
 }
 
+/// Describe a snapshot
+#[utoipa::path(get, path = "/snapshots/{reference}", params(Wait), 
+    responses((status = 200, description = "By name or ID", body = Described)))]
 pub async fn info(
     State(api): State<Arc<Api>>,
     Path(reference): Path<String>,
@@ -105,6 +117,9 @@ pub async fn info(
     describe(&api, &reference, wait).await.map(Json)
 }
 
+/// List snapshots
+#[utoipa::path(get, path = "/snapshots", params(Filter), 
+    responses((status = 200, description = "The header `X-Next-Token` leads to the next page", body = Vec<Described>)))]
 pub async fn list(
     State(api): State<Arc<Api>>,
     Query(filter): Query<Filter>,
@@ -128,6 +143,9 @@ pub async fn list(
     Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page.collect::<Vec<_>>())))
 }
 
+/// Delete a snapshot
+#[utoipa::path(delete, path = "/snapshots/{reference}", 
+    responses((status = 204, description = "What was started from it goes on")))]
 pub async fn delete(
     State(api): State<Arc<Api>>,
     Path(reference): Path<String>,
@@ -136,6 +154,9 @@ pub async fn delete(
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// Put a sandbox back to one of its snapshots
+#[utoipa::path(post, path = "/sandboxes/{id}/rollback", request_body = Rollback,
+    responses((status = 200, description = "It takes commands", body = Detail)))]
 pub async fn rollback(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,

@@ -41,6 +41,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, json: bool) -> an
         ("fuse", device("/dev/fuse", "fuse")),
         ("disks", front_end(settings)),
         ("network", device("/dev/net/tun", "tun")),
+        ("uplink", uplink(server)),
         ("guest", guest(server)),
         ("store", store(settings).await),
     ];
@@ -88,6 +89,13 @@ fn device(path: &str, module: &str) -> Finding {
     let opened = File::options().read(true).write(true).open(path);
     opened.with_context(|| format!("cannot open {path} (try `modprobe {module}`)"))?;
     Ok((Verdict::Ok, format!("{path} opens")))
+}
+
+fn uplink(server: &ServerSettings) -> Finding {
+    Ok(match crate::uplink::choose(&server.serving)? {
+        Ok(route) => (Verdict::Ok, crate::uplink::describe_route(&route)),
+        Err(reason) => (Verdict::Limited, format!("guests reach nothing, because {reason}")),
+    })
 }
 
 fn front_end(settings: &Settings) -> Finding {

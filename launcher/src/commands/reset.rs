@@ -20,7 +20,13 @@ pub async fn run(settings: &Settings) -> anyhow::Result<()> {
     let _lock = end_server(settings).await?;
 
     // VMs go first, so that no guest sees its disk fail. One that is stuck on a device ends only after it.
-    let vms = tokio::spawn(SlotPool::reset(super::slots_folder(home)));
+    let own = home.clone();
+    let remove_rules = move |node| {
+        if let Err(error) = crate::uplink::close(&own, node) {
+            tracing::warn!("the firewall rules stay: {error:#}");
+        }
+    };
+    let vms = tokio::spawn(SlotPool::reset(super::slots_folder(home), remove_rules));
     let mut vms = std::pin::pin!(vms);
     let ended = tokio::time::timeout(Duration::from_secs(3), &mut vms).await;
     let blockd =

@@ -10,25 +10,29 @@ use aenv_settings::{ServerSettings, Settings};
 use aenv_vmm::{Shape, SlotPool};
 use anyhow::{Context, bail, ensure};
 use axum::serve::ListenerExt;
+use futures::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::lock::{self, Attempt};
 use crate::host::{self, GuestImage};
 use crate::key::{self, KeyPolicy};
-use crate::node::Node;
+use crate::node::{Means, Node};
 use crate::sandbox::{Sandboxes, blank};
-use crate::{api, collection, memory};
+use crate::tls::TlsListener;
+use crate::{api, collection, memory, uplink};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<()> {
     let (home, address) = (&settings.home, server.api_addr);
-    ensure!(
-        !dev || address.ip().is_loopback(),
-        "--dev takes any key, so it is allowed only on loopback, not on {address}"
-    );
+    let tls = server.serving.tls.clone();
+    for address in tls.iter().map(|tls| tls.address).chain([address]) {
+        ensure!(
+            !dev || address.ip().is_loopback(),
+            "--dev takes any key, so it is allowed only on loopback, not on {address}"
+        );
+    }
     host::require_root("running VMs")?;
     let _lock = match lock::try_take(home).with_context(|| format!("cannot use {}", home.root().display()))? {
         Attempt::Taken(lock) => lock,
@@ -36,7 +40,8 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
             bail!("another aenv-server, process {pid}, already serves {}", home.root().display())
         }
     };
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = host::listen(address)?;
+    let tls = tls.map(TlsListener::bind).transpose()?;
     let address = listener.local_addr()?;
     // Each sandbox and each open stream is a few files.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -60,7 +65,9 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let router = api::router(settings, server, sandboxes, key_policy(settings, server, dev)?, address.port());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
+    let secure = OptionFuture::from(tls.map(|listener| axum::serve(listener, router.clone()).into_future()));
     tokio::select! {
+        Some(served) = secure => served?,
         served = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => served?,
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
@@ -97,12 +104,13 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
     tracing::info!("disks: {}, because {}", status.front_end, status.front_end_reason);
 
     let slots = SlotPool::open(super::slots_folder(&settings.home)).await?;
+    let uplink = uplink::open(&settings.home, &server.serving, slots.number()).await?;
     let me = Holder {
         node: status.node,
         boot: std::fs::read_to_string(BOOT_ID).context(BOOT_ID)?.trim().into(),
         place: Membership::node(status.node, settings.home.root()).place,
     };
-    Ok(Node::new(Catalogue::new(store), me, blockd, vmm, slots, guest_image, server))
+    Ok(Node::new(Catalogue::new(store), me, blockd, Means { vmm, slots, uplink, guest_image }, server))
 }
 
 fn key_policy(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<KeyPolicy> {

@@ -103,8 +103,11 @@ impl Deeds {
             return Ok(Err(Change::Left(None)));
         };
         let is_this_pause = Some(deed.snapshot) == record.snapshot && !deed.description.is_null();
+        let retention = |record: &Record| record.spec.terms.retention_seconds;
         Ok(match &deed.holder {
-            None if !is_this_pause => Err(Change::PausedAgain(described(&deed)?.into())),
+            None if !is_this_pause || retention(&described(&deed)?) != retention(record) => {
+                Err(Change::PausedAgain(described(&deed)?.into()))
+            }
             Some(holder) if holder.node != self.me.node => Err(Change::Left(Some(holder.place.clone()))),
             Some(holder) if holder.boot != self.me.boot && is_this_pause => Err(Change::Lost),
             _ => Ok((deed, version)),

@@ -7,7 +7,8 @@ use aenv_vmm::{Guest, Vm};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Sandboxes;
-use super::lifecycle::{Command, Connect, Connected, Content, Pause, Reply, TakeSnapshot};
+use super::journal::Journal;
+use super::lifecycle::{Amendment, Command, Connect, Connected, Content, Pause, Reply, TakeSnapshot};
 use super::machine::Machine;
 use super::record::{EndReason, Publication, Record, State};
 use super::template::Template;
@@ -45,6 +46,7 @@ pub struct Sandbox {
     commands: mpsc::Sender<Command>,
     view: watch::Receiver<View>,
     traffic: Arc<Traffic>,
+    pub journal: Arc<Journal>,
 }
 
 impl Sandbox {
@@ -54,7 +56,9 @@ impl Sandbox {
         view: watch::Receiver<View>,
         traffic: Arc<Traffic>,
     ) -> Self {
-        Self { all, commands, view, traffic }
+        let journal = Arc::new(Journal::default());
+        tokio::spawn(journal.clone().follow(view.clone(), traffic.clone()));
+        Self { all, commands, view, traffic, journal }
     }
 
     pub fn view(&self) -> View {
@@ -65,8 +69,8 @@ impl Sandbox {
         self.ask(|reply| Command::Connect(connect, reply)).await
     }
 
-    pub async fn set_timeout(&self, seconds: u32) -> Result<()> {
-        self.ask(|reply| Command::SetTimeout(seconds, reply)).await
+    pub async fn amend(&self, amendment: Amendment) -> Result<()> {
+        self.ask(|reply| Command::Amend(amendment, reply)).await
     }
 
     /// Returns once the guest is frozen.

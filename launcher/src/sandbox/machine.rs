@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use aenv_blockd_client::{
     Attach, Attached, Capture, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
 };
+use aenv_network::{Link, Policy};
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
 use aenv_vmm::{BootSpec, Guest, GuestError, Identity, Init, Pages, RestoreSpec, Shape, Slot, Vm};
 use parking_lot::Mutex;
@@ -16,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Content;
-use super::record::{Placement, new_id};
+use super::record::{Placement, Spec, new_id};
+use super::{Content, blank};
 use crate::error::{Error, Result};
 use crate::node::Node;
 
@@ -55,10 +56,22 @@ impl Description {
 }
 
 /// The snapshots that a VM starts from. They differ only for an image, which borrows a blank's memory.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Origin {
     pub disks: SnapshotId,
     pub memory: SnapshotId,
+    /// Those whose root disks become further drives.
+    pub added: Vec<SnapshotId>,
+}
+
+impl Origin {
+    pub async fn of(node: &Arc<Node>, snapshot: SnapshotId, content: Content, shape: Shape) -> Result<Self> {
+        let memory = match content {
+            Content::Full => snapshot,
+            Content::DiskOnly => blank::find_or_make(node, shape).await?,
+        };
+        Ok(Self { disks: snapshot, memory, added: Vec::new() })
+    }
 }
 
 /// Whether a VM may be refused for want of memory.
@@ -81,6 +94,8 @@ pub struct Machine {
     owner: String,
     slot: Slot,
     vm: Arc<dyn Vm>,
+    /// A blank has none, nor has a VM whose link a new server could not take over.
+    link: Option<Link>,
     description: Description,
     /// When it was last asked to freeze.
     frozen_at: Mutex<Instant>,
@@ -104,7 +119,7 @@ impl Machine {
             };
             let vm = node.vmm.boot(&site.slot, spec).await?;
             unless_ended(node, &*vm, site.slot.guest().wait_ready(BOOT_PATIENCE)).await?;
-            Ok((vm, shape))
+            Ok((vm, None, shape))
         };
         let launched = unless_faulted(node, &site.owner, launch).await;
         site.into_machine(node, launched).await
@@ -114,8 +129,9 @@ impl Machine {
     /// If there is a `permission`, the guest runs no instruction until that comes.
     pub async fn restore(
         node: &Arc<Node>,
-        origin: Origin,
+        origin: &Origin,
         init: &Init,
+        egress: &Policy,
         entry: Entry,
         permission: Option<oneshot::Receiver<()>>,
     ) -> Result<Self> {
@@ -123,29 +139,31 @@ impl Machine {
             Entry::IfThereIsRoom => (node.starts.acquire().await, node.memory.admit().await?),
             Entry::Always => (node.wakes.acquire().await, node.memory.take()),
         };
-        let site =
-            Site::prepare(node, &init.sandbox_id, Some(origin.disks), MemorySource::Snapshot(origin.memory))
-                .await?;
+        let site = Site::prepare(node, &init.sandbox_id, Some(origin), MemorySource::Snapshot(origin.memory))
+            .await?;
         let launch = async {
             let memory = site.devices.memory.clone().expect("memory was asked for");
             let MachineState { state, description } =
                 memory.machine.expect("a snapshot's memory has a state");
             let shape = Description::restorable(node, &description)?.shape;
+            let drives = &site.devices.disks;
             let spec = RestoreSpec {
                 shape,
                 state,
                 memory_file: memory.file,
                 memory_sink: memory.sink,
-                root_drive: site.devices.disks[0].clone(),
-                from_blank: init.mount_root.is_some(),
+                drives: drives.clone(),
+                known_drives: if init.mount_root.is_some() { 0 } else { drives.len() - origin.added.len() },
             };
-            let vm = node.vmm.restore(&site.slot, spec).await?;
+            let link = Link::open(site.slot.namespace(), node.uplink.clone(), egress.clone());
+            let (vm, link) = tokio::join!(node.vmm.restore(&site.slot, spec), link);
+            let (vm, link) = (vm?, link?);
             if let Some(permission) = permission {
                 permission.await.map_err(|_| Error::NotFound { id: init.sandbox_id.clone(), ended: None })?;
             }
             vm.resume().await?;
             unless_ended(node, &*vm, site.slot.guest().init(init, node.start_limit)).await?;
-            Ok((vm, shape))
+            Ok((vm, Some(link), shape))
         };
         // The limit is on the whole, since the VMM too may be the one that waits for a page.
         let late = |_| Err(GuestError::TimedOut(node.start_limit).into());
@@ -155,7 +173,7 @@ impl Machine {
     }
 
     /// Takes back a VM that an earlier server left, frozen or running.
-    pub async fn adopt(node: &Arc<Node>, placement: &Placement, shape: Shape) -> Result<Self> {
+    pub async fn adopt(node: &Arc<Node>, placement: &Placement, spec: &Spec) -> Result<Self> {
         let slot = match node.slots.adopt(placement.slot).await {
             Ok(slot) => slot,
             Err(error) => {
@@ -164,13 +182,18 @@ impl Machine {
             }
         };
         let (owner, description) =
-            (placement.owner.clone(), Description { vmm: placement.vmm.clone(), shape });
+            (placement.owner.clone(), Description { vmm: placement.vmm.clone(), shape: spec.shape });
+        // Its last rules stay in force, so this is no reason to end it.
+        let link = Link::open(slot.namespace(), node.uplink.clone(), spec.terms.network.egress.clone()).await;
+        let link =
+            link.inspect_err(|error| tracing::error!(owner, error = describe(error), "a guest has no DNS"));
         match node.vmm.adopt(&slot, placement.process).await {
             Ok(vm) => Ok(Self {
                 node: node.clone(),
                 owner,
                 slot,
                 vm,
+                link: link.ok(),
                 description,
                 frozen_at: Instant::now().into(),
                 reminder: None.into(),
@@ -184,6 +207,13 @@ impl Machine {
 
     pub fn guest(&self) -> Guest {
         self.slot.guest()
+    }
+
+    pub async fn enforce(&self, policy: Policy) -> Result<()> {
+        let lost = || {
+            Error::Invalid("the sandbox's network can be changed again once it has paused and resumed".into())
+        };
+        Ok(self.link.as_ref().ok_or_else(lost)?.enforce(policy).await?)
     }
 
     pub fn placement(&self) -> Placement {
@@ -284,16 +314,12 @@ struct Site {
 }
 
 impl Site {
-    async fn prepare(
-        node: &Node,
-        name: &str,
-        disks: Option<SnapshotId>,
-        memory: MemorySource,
-    ) -> Result<Self> {
+    async fn prepare(node: &Node, name: &str, origin: Option<&Origin>, memory: MemorySource) -> Result<Self> {
         let owner = format!("{name}-{}", &new_id()[..8]);
         let attach = Attach {
             owner: owner.clone(),
-            disks,
+            disks: origin.map(|origin| origin.disks),
+            more_disks: origin.map(|origin| origin.added.clone()).unwrap_or_default(),
             writable: true,
             memory: Some(memory),
             on_fault: OnFault::Hold,
@@ -307,16 +333,21 @@ impl Site {
         Err(error)
     }
 
-    async fn into_machine(self, node: &Arc<Node>, launched: Result<(Arc<dyn Vm>, Shape)>) -> Result<Machine> {
+    async fn into_machine(
+        self,
+        node: &Arc<Node>,
+        launched: Result<(Arc<dyn Vm>, Option<Link>, Shape)>,
+    ) -> Result<Machine> {
         let Self { owner, slot, .. } = self;
         match launched {
-            Ok((vm, shape)) => {
+            Ok((vm, link, shape)) => {
                 let description = Description { vmm: node.vmm.identity().clone(), shape };
                 Ok(Machine {
                     node: node.clone(),
                     owner,
                     slot,
                     vm,
+                    link,
                     description,
                     frozen_at: Instant::now().into(),
                     reminder: None.into(),

@@ -4,6 +4,7 @@ pub mod blank;
 mod checkpoints;
 pub mod deeds;
 mod handle;
+mod journal;
 mod lifecycle;
 mod machine;
 mod record;
@@ -28,9 +29,10 @@ use tokio::sync::oneshot;
 
 pub use checkpoints::Shown;
 pub use handle::{Sandbox, View};
-pub use lifecycle::{Connect, Connected, Content, Pause, TakeSnapshot};
-pub use record::{EndReason, OnTimeout, Publication, Record, State, Terms, is_id};
-pub use template::Wish;
+pub use journal::{Entry, Sample};
+pub use lifecycle::{Amendment, Connect, Connected, Content, Pause, TakeSnapshot};
+pub use record::{EndReason, Network, OnTimeout, Publication, Record, State, Terms, is_id};
+pub use template::{DriveWish, Size, Template, Wish, disk_limit};
 pub use traffic::Visit;
 
 use crate::error::{Error, Result};

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use aenv_network::Policy;
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{RunConfig, SnapshotId};
 use aenv_vmm::{Identity, Shape, VmHandle};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::Content;
 
@@ -81,10 +83,25 @@ pub struct Terms {
     pub timeout_keeps: Content,
     /// How long it must be idle to be parked; `None` is never.
     pub park_seconds: Option<u32>,
-    /// Whether a request to envd wakes it.
+    /// Whether a request to one of its ports resumes it.
     pub auto_resume: bool,
     /// How long it may stay paused; `None` is for ever.
     pub retention_seconds: Option<u32>,
+    #[serde(default)]
+    pub network: Network,
+}
+
+/// What it may reach, and how its ports are reached.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub egress: Policy,
+    /// Whether its ports, envd's aside, ask for its traffic token.
+    pub is_private: bool,
+    /// Whether a port that is bound only to its loopback stays out of reach.
+    pub hides_loopback: bool,
+    /// The `Host` that its ports are shown, with `${PORT}` for the number.
+    pub host_mask: Option<String>,
+    pub tls_ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,6 +129,15 @@ pub enum State {
 }
 
 impl State {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Running(_) => "running",
+            Self::Parked => "parked",
+            Self::Pausing { .. } => "pausing",
+            Self::Paused { .. } => "paused",
+        }
+    }
+
     /// As clients see it.
     pub fn is_paused(&self) -> bool {
         matches!(self, Self::Pausing { .. } | Self::Paused { .. })
@@ -185,6 +211,12 @@ impl Record {
         }
     }
 
+    /// Opens its ports, if they are private. Whoever holds it learns nothing of envd's token.
+    pub fn traffic_token(&self) -> Option<String> {
+        let derive = || hex::encode(Sha256::digest(format!("traffic:{}", self.token)));
+        self.spec.terms.network.is_private.then(derive)
+    }
+
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let (State::Pausing { since, .. } | State::Paused { since }) = self.state else { return None };
@@ -220,7 +252,9 @@ mod tests {
             r#""shape":{"cpus":2,"memory_mib":1024},"disk_size":4096,"config":{"env":{},"user":null,"workdir":null},"#,
             r#""terms":{"env":{"A":"b"},"metadata":{},"timeout_seconds":300,"on_timeout":"pause","#,
             r#""timeout_keeps":"disk_only","park_seconds":5,"auto_resume":false,"#,
-            r#""retention_seconds":3600}},"started_at":"2026-01-01T00:00:00Z","deadline":"2026-01-01T00:05:00Z","#,
+            r#""retention_seconds":3600,"network":{"egress":{"internet":false,"allow":["a.org"],"deny":[],"#,
+            r#""resolvers":["1.1.1.1"]},"is_private":true,"hides_loopback":false,"host_mask":"h","tls_ports":[443]}}},"#,
+            r#""started_at":"2026-01-01T00:00:00Z","deadline":"2026-01-01T00:05:00Z","#,
             r#""snapshot":null,"content":"full","state":"#
         );
         let placement = concat!(

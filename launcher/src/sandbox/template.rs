@@ -1,12 +1,12 @@
 //! What a name means to the launcher, and what starting it takes.
 
-use aenv_registry_cache::{Checkpoint, RunConfig, Snapshot, SnapshotId};
-use aenv_vmm::Shape;
+use aenv_registry_cache::{Checkpoint, Drive, RunConfig, Snapshot, SnapshotId};
+use aenv_vmm::{MAX_DRIVES, Shape};
 use serde::{Deserialize, Serialize};
 
 use super::machine::{Description, Origin};
 use super::record::{Spec, Terms};
-use super::{Content, Sandboxes, blank};
+use super::{Content, Sandboxes};
 use crate::error::{Error, Result};
 
 /// A snapshot without its layers, which are blockd's business. It need not be in the store yet.
@@ -30,13 +30,39 @@ impl From<Snapshot> for Template {
 }
 
 /// What is asked for in a create, before its template has been looked up.
+#[derive(Clone)]
 pub struct Wish {
     pub template: String,
     /// What of the template to use.
     pub content: Content,
+    pub size: Size,
+    /// Besides those that the template has.
+    pub drives: Vec<DriveWish>,
+    pub terms: Terms,
+}
+
+/// What is left out stays as it is.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
-    pub terms: Terms,
+    pub disk_bytes: Option<u64>,
+}
+
+impl Size {
+    pub fn shape(self, usual: Shape) -> Shape {
+        Shape {
+            cpus: self.cpus.unwrap_or(usual.cpus),
+            memory_mib: self.memory_mib.unwrap_or(usual.memory_mib),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct DriveWish {
+    /// Its root disk is used.
+    pub source: SnapshotId,
+    pub drive: Drive,
 }
 
 impl Sandboxes {
@@ -49,21 +75,28 @@ impl Sandboxes {
     }
 
     pub(super) async fn resolve(&self, wish: Wish) -> Result<(Spec, Origin)> {
-        let Wish { template, content, cpus, memory_mib, mut terms } = wish;
-        let Template { id, disk_size, config, machine, checkpoint, .. } = self.template(&template).await?;
+        let Wish { template, content, size, drives, mut terms } = wish;
+        let Template { id, disk_size, mut config, machine, checkpoint, .. } =
+            self.template(&template).await?;
         if disk_size == 0 {
             return Err(Error::Invalid(format!("{template} has no disk")));
         }
         let usual = machine.as_ref().and_then(Description::shape_in).unwrap_or_default();
-        let shape =
-            Shape { cpus: cpus.unwrap_or(usual.cpus), memory_mib: memory_mib.unwrap_or(usual.memory_mib) };
-        let memory = match machine.filter(|_| content == Content::Full) {
-            None => blank::find_or_make(&self.node, shape).await?,
-            Some(machine) if Description::restorable(&self.node, &machine)?.shape == shape => id,
+        let shape = size.shape(usual);
+        if let Some(wanted) =
+            size.disk_bytes.filter(|&wanted| wanted != config.disk_limit.unwrap_or(disk_size))
+        {
+            config.disk_limit = Some(disk_limit(&template, disk_size, wanted)?);
+        }
+        let added = drives.iter().map(|wish| wish.source).collect();
+        drives.into_iter().try_for_each(|wish| add_drive(&mut config, wish.drive))?;
+        let content = match machine.filter(|_| content == Content::Full) {
+            None => Content::DiskOnly,
+            Some(machine) if Description::restorable(&self.node, &machine)?.shape == shape => Content::Full,
             Some(_) => {
                 let Shape { cpus, memory_mib } = usual;
                 return Err(Error::Invalid(format!(
-                    "{template} has memory, so it runs with {cpus} CPUs and {memory_mib} MiB only"
+                    "{template} has memory, so it runs with {cpus} CPUs and {memory_mib} MiB only, unless `memory` is false"
                 )));
             }
         };
@@ -82,6 +115,33 @@ impl Sandboxes {
             config,
             terms,
         };
-        Ok((spec, Origin { disks: id, memory }))
+        Ok((spec, Origin { added, ..Origin::of(&self.node, id, content, shape).await? }))
     }
+}
+
+/// A filesystem can be made to hold less than its disk, but it cannot grow.
+pub fn disk_limit(name: &str, size: u64, wanted: u64) -> Result<u64> {
+    if wanted <= size {
+        return Ok(wanted);
+    }
+    Err(Error::Invalid(format!(
+        "{name} has a disk of {} MiB, not {}; import its image with a larger `aenv-image import --disk-size`",
+        size >> 20,
+        wanted >> 20
+    )))
+}
+
+fn add_drive(config: &mut RunConfig, drive: Drive) -> Result<()> {
+    let covers = |other: &Drive| std::path::Path::new(&other.mount_path).starts_with(&drive.mount_path);
+    if let Some(other) = config.drives.iter().find(|other| other.id == drive.id || covers(other)) {
+        return Err(Error::Invalid(format!(
+            "the drive {} at {} would take the name or hide the files of {} at {}",
+            drive.id, drive.mount_path, other.id, other.mount_path
+        )));
+    }
+    if config.drives.len() + 1 == MAX_DRIVES {
+        return Err(Error::Invalid(format!("a sandbox can have {} drives besides its root", MAX_DRIVES - 1)));
+    }
+    config.drives.push(drive);
+    Ok(())
 }

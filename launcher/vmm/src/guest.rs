@@ -11,13 +11,14 @@ use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use aenv_envd_control::{
-    Activity, CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, MAX_REPLY_BYTES, Reply, Request, VERSION,
+    Activity, CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, MAX_REPLY_BYTES, Reply, Report, Request,
+    VERSION,
 };
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -84,6 +85,31 @@ impl Guest {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         self.dial(port).await
+    }
+
+    /// Connects to a port that the guest has bound only to its loopback, by way of envd.
+    pub async fn connect_loopback(&self, port: u16) -> io::Result<Connection> {
+        if port == CONTROL_PORT {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let mut connection = self.dial(CONTROL_PORT).await?;
+        let mut line = serde_json::to_vec(&Request { version: VERSION, call: Call::Tunnel { port } })?;
+        line.push(b'\n');
+        connection.write_all(&line).await?;
+        line.clear();
+        // Byte by byte, since what follows the line is the port's own.
+        while !line.ends_with(b"\n") && (line.len() as u64) < MAX_REPLY_BYTES {
+            line.push(connection.read_u8().await?);
+        }
+        match serde_json::from_slice::<Reply>(&line)?.failure {
+            None => Ok(connection),
+            Some(_) => Err(io::ErrorKind::ConnectionRefused.into()),
+        }
+    }
+
+    /// What the guest uses, and the next of its events, which it then forgets.
+    pub async fn report(&self, patience: Duration) -> Result<Report, GuestError> {
+        self.call(patience, || Call::Report).await?.report.ok_or(GuestError::Malformed)
     }
 
     /// Waits for a booting guest's envd.
@@ -171,7 +197,7 @@ impl Guest {
     async fn dial(&self, port: u16) -> io::Result<Connection> {
         let released = || io::Error::new(io::ErrorKind::NotConnected, "the VM has ended");
         let namespace = self.0.link.lock().as_ref().ok_or_else(released)?.namespace.clone();
-        let connecting = namespace.socket()?.connect((GUEST_ADDRESS, port).into());
+        let connecting = namespace.visit(TcpSocket::new_v4)?.connect((GUEST_ADDRESS, port).into());
         let stream = self.0.released.run_until_cancelled(connecting).await.ok_or_else(released)??;
         stream.set_nodelay(true)?;
         self.0.link.lock().as_mut().ok_or_else(released)?.connections.insert(stream.as_raw_fd());

@@ -29,11 +29,14 @@ mod select;
 mod slot;
 mod vm;
 
-pub use aenv_envd_control::{AGENT_PORT, Activity, E2B_VERSION, Failure, FailureKind, Init, RootDrive};
+pub use aenv_envd_control::{
+    AGENT_PORT, Activity, Drive, E2B_VERSION, Failure, FailureKind, Init, Report, RootDrive, Usage,
+};
 
 pub use crate::error::{Error, Result};
 pub use crate::firecracker::Firecracker;
 pub use crate::guest::{Connection, Guest, GuestError};
+pub use crate::machine::MAX_DRIVES;
 pub use crate::probe::{Kvm, probe_kvm};
 pub use crate::qemu::Qemu;
 pub use crate::select::{Preference, Programs, select};

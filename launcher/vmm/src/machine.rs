@@ -13,8 +13,9 @@ const REVISION: u32 = 1;
 
 /// The drives' IDs and their names in a jail, from `/dev/vda` on. Neither VMM can add a drive to a restored
 /// VM, so all are there from the boot.
-pub const DRIVES: [&str; 5] = [ROOT_DRIVE, "drive1", "drive2", "drive3", "drive4"];
-pub const ROOT_DRIVE: &str = "drive0";
+pub const DRIVES: [&str; 5] = ["drive0", "drive1", "drive2", "drive3", "drive4"];
+/// The root included.
+pub const MAX_DRIVES: usize = DRIVES.len();
 
 /// Too small for any filesystem, so that the guest can tell a real drive by its size.
 pub const PLACEHOLDER_BYTES: u64 = 4096;

@@ -142,11 +142,11 @@ pub struct RestoreSpec {
     pub memory_file: PathBuf,
     /// A writable file of the same length, for [`Pages::WrittenToSink`].
     pub memory_sink: PathBuf,
-    /// A block device or a regular file.
-    pub root_drive: PathBuf,
-    /// The saved VM still had its placeholder, so the guest must be told that its drive has changed.
-    /// QEMU does that by truncating `root_drive` to the length that it already has.
-    pub from_blank: bool,
+    /// Block devices or regular files, the root first. At most [`MAX_DRIVES`](crate::MAX_DRIVES).
+    pub drives: Vec<PathBuf>,
+    /// How many of them the saved VM had. For the others it had placeholders, so the guest must be told of the
+    /// change. QEMU does that by truncating each to the length that it already has.
+    pub known_drives: usize,
 }
 
 /// A frozen VM, less its drives.

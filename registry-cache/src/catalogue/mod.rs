@@ -15,7 +15,7 @@ pub use checkpoints::Checkpoint;
 pub use deeds::{Deed, DeedVersion, Holder};
 pub use name::{Name, NameError};
 pub use names::Named;
-pub use snapshot::{Blob, Disk, Memory, RunConfig, Snapshot};
+pub use snapshot::{Blob, Disk, Drive, Memory, RunConfig, Snapshot};
 
 use crate::format::FormatError;
 use crate::store::{Listed, Versioned, keys};

@@ -42,6 +42,23 @@ pub struct RunConfig {
     pub entrypoint: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cmd: Vec<String>,
+    /// The most that the root filesystem may hold, if that is less than its disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_limit: Option<u64>,
+    /// One for each disk after the root.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<Drive>,
+}
+
+/// How a disk beyond the root is mounted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drive {
+    pub id: String,
+    pub size: u64,
+    pub limit: Option<u64>,
+    pub mount_path: String,
+    pub sub_path: Option<String>,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,5 +129,14 @@ mod tests {
             )
         );
         assert_eq!(SNAPSHOT.open_json(&bytes), Ok(snapshot));
+    }
+
+    #[test]
+    fn drives_are_pinned() {
+        let text = concat!(
+            r#"{"env":{},"user":null,"workdir":null,"disk_limit":1,"drives":[{"id":"d","size":3,"limit":2,"#,
+            r#""mount_path":"/m","sub_path":"s","read_only":true}]}"#
+        );
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<RunConfig>(text).unwrap()).unwrap(), text);
     }
 }

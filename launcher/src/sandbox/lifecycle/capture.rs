@@ -109,7 +109,7 @@ impl Lifecycle {
         let mut spec = self.record.spec.clone();
         spec.terms.timeout_seconds = timeout_seconds.unwrap_or(spec.terms.timeout_seconds);
         spec.forked_from.push(self.record.id.clone());
-        Ok(futures::future::join_all((0..count).map(|_| self.all.start(spec.clone(), origin))).await)
+        Ok(futures::future::join_all((0..count).map(|_| self.all.start(spec.clone(), origin.clone()))).await)
     }
 
     pub(super) async fn take_snapshot(

@@ -13,6 +13,7 @@
 //! frozen, "paused" once the capture exists and before the VM is killed, and "running" once the guest is ready
 //! and before any client can reach it. So a server that starts ends each VM that no record names.
 
+mod amend;
 mod capture;
 mod offer;
 mod park;
@@ -26,13 +27,15 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+pub use amend::Amendment;
 pub use capture::{Content, Pause, TakeSnapshot};
 
 use super::Sandboxes;
 use super::handle::{Sandbox, View};
+use super::journal::Journal;
 use super::machine::Machine;
 use super::record::{self, EndReason, OnTimeout, Publication, Record, State};
-use super::template::Template;
+use super::template::{Size, Template};
 use super::traffic::Traffic;
 use crate::error::{Error, Result};
 
@@ -44,7 +47,7 @@ pub type Reply<T> = oneshot::Sender<Result<T>>;
 
 pub enum Command {
     Connect(Connect, Reply<Connected>),
-    SetTimeout(u32, Reply<()>),
+    Amend(Amendment, Reply<()>),
     Pause(Pause, Reply<()>),
     /// Tries at once what a pause has left to do: capturing, and once it is durable, offering.
     Settle(Reply<()>),
@@ -66,6 +69,9 @@ pub struct Connect {
     pub timeout_seconds: u32,
     /// What of its pause to resume from.
     pub content: Content,
+    /// Its CPUs and memory can change when it resumes from its disk alone.
+    pub size: Size,
+    pub on_timeout: Option<OnTimeout>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +95,7 @@ pub struct Lifecycle {
     machine: Option<Machine>,
     view: watch::Sender<View>,
     traffic: Arc<Traffic>,
+    journal: Arc<Journal>,
     idleness: Option<park::Idleness>,
     /// When the next chore may begin, if there will be one.
     chore_at: Option<Instant>,
@@ -104,7 +111,7 @@ impl Lifecycle {
         let Some(placement) = record.state.placement() else {
             return drop(Self::spawn(all, record, None, false));
         };
-        match Machine::adopt(&all.node, placement, record.spec.shape).await {
+        match Machine::adopt(&all.node, placement, &record.spec).await {
             Ok(machine) => {
                 let may_be_frozen = matches!(record.state, State::Running(_));
                 Self::spawn(all, record, Some(machine), may_be_frozen);
@@ -130,11 +137,13 @@ impl Lifecycle {
             machine,
             view,
             traffic,
+            journal: sandbox.journal.clone(),
             idleness: None,
             chore_at,
             postponed_until,
             ended: None,
         };
+        this.journal.note(this.record.state.name());
         tokio::spawn(this.run(inbox, may_be_frozen));
         sandbox
     }
@@ -170,7 +179,7 @@ impl Lifecycle {
     async fn obey(&mut self, command: Command) -> Option<Reply<()>> {
         match command {
             Command::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
-            Command::SetTimeout(seconds, reply) => drop(reply.send(self.set_timeout(seconds))),
+            Command::Amend(amendment, reply) => drop(reply.send(self.amend(amendment).await)),
             Command::Pause(pause, reply) => {
                 drop(reply.send(self.begin_pause(pause).await));
                 // Before any other command, so that a resume never finds a pause half done but by a failure.
@@ -241,14 +250,6 @@ impl Lifecycle {
         }
     }
 
-    fn set_timeout(&mut self, timeout_seconds: u32) -> Result<()> {
-        self.require_running()?;
-        let mut record = self.record.clone();
-        record.spec.terms.timeout_seconds = timeout_seconds;
-        record.deadline = record::after(Timestamp::now(), timeout_seconds);
-        self.commit(record)
-    }
-
     /// A VM that will not run again has ended, whatever its process says.
     async fn thaw(&mut self) {
         if let Some(machine) = &self.machine
@@ -285,6 +286,7 @@ impl Lifecycle {
         self.view.send_replace(View::new(&record, self.machine.as_ref()));
         if std::mem::discriminant(&record.state) != std::mem::discriminant(&self.record.state) {
             (self.chore_at, self.idleness) = (Some(Instant::now()), None);
+            self.journal.note(record.state.name());
             self.traffic.set_parked(matches!(record.state, State::Parked));
         }
         self.record = record;

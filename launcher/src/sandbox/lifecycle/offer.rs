@@ -65,10 +65,14 @@ impl Lifecycle {
 
     /// Makes sure that no other node has the sandbox, or can get it.
     pub(super) async fn claim(&mut self) -> Result<()> {
+        self.hold_for_a_change().await.map(|()| self.hold_to_end())
+    }
+
+    /// The same, until the step is over.
+    pub(super) async fn hold_for_a_change(&mut self) -> Result<()> {
         loop {
             let change = self.all.node.deeds.claim(&self.record).await;
             if self.follow_claim(change).await? {
-                self.hold_to_end();
                 return Ok(());
             }
         }

@@ -3,24 +3,25 @@
 use std::sync::Arc;
 
 use aenv_registry_cache::SnapshotId;
-use aenv_vmm::{Init, RootDrive};
+use aenv_vmm::{Drive, Init, RootDrive};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::{Connect, Connected, Content, Lifecycle};
 use crate::error::{Error, Result};
+use crate::sandbox::Sandboxes;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::machine::{Description, Entry, Machine, Origin};
 use crate::sandbox::record::{self, Publication, Record, Spec, State};
 use crate::sandbox::template::Template;
-use crate::sandbox::{Sandboxes, blank};
 
 impl Lifecycle {
     /// Starts a new sandbox. If that fails, nothing is left of it.
     pub async fn start(all: &Arc<Sandboxes>, spec: Spec, origin: Origin) -> Result<Sandbox> {
         let (id, token) = (record::new_id(), record::new_token());
-        let init = identity(&id, &token, &spec, origin);
-        let machine = Machine::restore(&all.node, origin, &init, Entry::IfThereIsRoom, None).await?;
+        let init = Init { must_fit: true, ..identity(&id, &token, &spec, &origin) };
+        let egress = &spec.terms.network.egress;
+        let machine = Machine::restore(&all.node, &origin, &init, egress, Entry::IfThereIsRoom, None).await?;
         let mut record = Record::new(id, token, spec, machine.placement());
         if let Err(error) = all.save(&mut record) {
             machine.stop().await;
@@ -32,29 +33,49 @@ impl Lifecycle {
 
     pub(super) async fn connect(
         &mut self,
-        Connect { timeout_seconds, content }: Connect,
+        Connect { timeout_seconds, content, size, on_timeout }: Connect,
     ) -> Result<Connected> {
         let wanted_deadline = || record::after(Timestamp::now(), timeout_seconds);
+        let keeps_memory = match self.record.state {
+            State::Running(_) | State::Parked => true,
+            State::Pausing { content: kept, .. } => (content, kept) == (Content::Full, Content::Full),
+            State::Paused { .. } => (content, self.record.content) == (Content::Full, Content::Full),
+        };
+        if keeps_memory && size.shape(self.record.spec.shape) != self.record.spec.shape {
+            return Err(Error::Invalid(
+                "cpuCount and memoryMB can change only when a paused sandbox resumes with `memory: false`"
+                    .into(),
+            ));
+        }
         if !self.record.state.is_paused() {
             let deadline = self.record.deadline.max(wanted_deadline());
             return self.commit(Record { deadline, ..self.record.clone() }).map(|()| Connected::WasRunning);
         }
-        if let (State::Pausing { placement, .. }, Content::Full) = (&self.record.state, content) {
+        let resumed = |mut record: Record| {
+            let terms = &mut record.spec.terms;
+            terms.on_timeout = on_timeout.unwrap_or(terms.on_timeout);
+            Record { deadline: wanted_deadline(), ..record }
+        };
+        if let (State::Pausing { placement, .. }, true) = (&self.record.state, keeps_memory) {
             // Its capture has failed so far, and the VM is still here.
             let state = State::Running(placement.clone());
-            self.commit(Record { state, deadline: wanted_deadline(), ..self.record.clone() })?;
+            self.commit(resumed(Record { state, ..self.record.clone() }))?;
             self.thaw().await;
             return self.ended.clone().map_or(Ok(Connected::Resumed), |reason| Err(self.end(reason)));
         }
         self.finish_pause().await?;
-        let machine = loop {
+        let (machine, spec) = loop {
             let content = if content == Content::Full { self.record.content } else { content };
-            let origin = self.origin(self.latest_snapshot(), content).await?;
-            if let Some(machine) = self.restore(origin, Entry::IfThereIsRoom).await? {
-                break machine;
+            let mut spec = self.record.spec.clone();
+            if content == Content::DiskOnly {
+                spec.shape = size.shape(spec.shape);
+            }
+            let origin = Origin::of(&self.all.node, self.latest_snapshot(), content, spec.shape).await?;
+            if let Some(machine) = self.restore(&origin, &spec, Entry::IfThereIsRoom).await? {
+                break (machine, spec);
             }
         };
-        self.run_on(machine, Record { deadline: wanted_deadline(), ..self.record.clone() }).await?;
+        self.run_on(machine, resumed(Record { spec, ..self.record.clone() })).await?;
         tracing::info!(sandbox = self.record.id, "resumed");
         Ok(Connected::Resumed)
     }
@@ -63,7 +84,8 @@ impl Lifecycle {
     pub(super) async fn wake(&mut self) -> Result<()> {
         if let State::Parked = self.record.state {
             let origin = self.origin(self.latest_snapshot(), Content::Full).await?;
-            let machine = self.restore(origin, Entry::Always).await?.expect("only a paused sandbox moves");
+            let machine = self.restore(&origin, &self.record.spec.clone(), Entry::Always).await?;
+            let machine = machine.expect("only a paused sandbox moves");
             self.run_on(machine, self.record.clone()).await?;
             tracing::info!(sandbox = self.record.id, "woken");
         }
@@ -80,6 +102,9 @@ impl Lifecycle {
                 "{} is not a snapshot of {id} or of a sandbox that it was forked from, nor its template",
                 to.id
             )));
+        }
+        if to.config.drives != spec.config.drives {
+            return Err(Error::Invalid(format!("{} has other drives than {id}", to.id)));
         }
         let machine = to.machine.filter(|_| content == Content::Full);
         let shape =
@@ -107,7 +132,7 @@ impl Lifecycle {
             old.freeze(Content::Full).await?;
         }
         let machine = loop {
-            if let Some(machine) = self.restore(origin, entry).await? {
+            if let Some(machine) = self.restore(&origin, &self.record.spec.clone(), entry).await? {
                 break machine;
             }
         };
@@ -120,17 +145,13 @@ impl Lifecycle {
     }
 
     pub(super) async fn origin(&self, snapshot: SnapshotId, content: Content) -> Result<Origin> {
-        let memory = match content {
-            Content::Full => snapshot,
-            Content::DiskOnly => blank::find_or_make(&self.all.node, self.record.spec.shape).await?,
-        };
-        Ok(Origin { disks: snapshot, memory })
+        Origin::of(&self.all.node, snapshot, content, self.record.spec.shape).await
     }
 
     /// Restores a VM while it claims the sandbox, and lets the guest run only once that is won.
     /// `None` means that another node has had the sandbox meanwhile, and the record is now a later one.
-    async fn restore(&mut self, origin: Origin, entry: Entry) -> Result<Option<Machine>> {
-        let (Record { id, token, spec, .. }, node) = (&self.record, &self.all.node);
+    async fn restore(&mut self, origin: &Origin, spec: &Spec, entry: Entry) -> Result<Option<Machine>> {
+        let (Record { id, token, .. }, node) = (&self.record, &self.all.node);
         let (init, (won, permission)) = (identity(id, token, spec, origin), oneshot::channel());
         let claim = async {
             let change = node.deeds.claim(&self.record).await;
@@ -141,8 +162,10 @@ impl Lifecycle {
             }
             change
         };
-        let (change, machine) =
-            tokio::join!(claim, Machine::restore(node, origin, &init, entry, Some(permission)));
+        let (change, machine) = tokio::join!(
+            claim,
+            Machine::restore(node, origin, &init, &spec.terms.network.egress, entry, Some(permission))
+        );
         if self.follow_claim(change).await? { machine.map(Some) } else { Ok(None) }
     }
 
@@ -167,7 +190,14 @@ impl Lifecycle {
     }
 }
 
-fn identity(id: &str, token: &str, spec: &Spec, origin: Origin) -> Init {
+fn identity(id: &str, token: &str, spec: &Spec, origin: &Origin) -> Init {
+    let drives = spec.config.drives.iter().map(|drive| Drive {
+        size_bytes: drive.size,
+        limit_bytes: drive.limit,
+        mount_path: drive.mount_path.clone(),
+        sub_path: drive.sub_path.clone(),
+        read_only: drive.read_only,
+    });
     Init {
         access_token: token.into(),
         sandbox_id: id.into(),
@@ -178,5 +208,8 @@ fn identity(id: &str, token: &str, spec: &Spec, origin: Origin) -> Init {
         default_user: spec.config.user.clone(),
         default_workdir: spec.config.workdir.clone(),
         mount_root: (origin.disks != origin.memory).then_some(RootDrive { size_bytes: spec.disk_size }),
+        root_limit_bytes: spec.config.disk_limit,
+        must_fit: false,
+        drives: drives.collect(),
     }
 }

@@ -21,7 +21,7 @@ use serde_json::json;
 use self::jailer::{Contents, Jailer};
 use crate::error::blocking;
 use crate::jail::{Jail, STATE};
-use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS, ROOT_DRIVE};
+use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS};
 use crate::process::Process;
 use crate::slot::TAP;
 use crate::{Accelerator, BootSpec, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Shape, Slot};
@@ -71,14 +71,19 @@ impl Vmm for Firecracker {
     }
 
     async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
+        let (real, placeholders) = DRIVES.split_at(spec.drives.len());
+        let drives = real.iter().copied().zip(spec.drives);
         let contents = Contents {
-            placeholders: &DRIVES[1..],
+            placeholders,
             state: Some(spec.state),
             copied: Vec::new(),
-            shared: vec![(MEMORY, spec.memory_file), (SINK, spec.memory_sink), (ROOT_DRIVE, spec.root_drive)],
+            shared: [(MEMORY, spec.memory_file), (SINK, spec.memory_sink)]
+                .into_iter()
+                .chain(drives)
+                .collect(),
         };
         let vm = self.spawn(slot, contents).await?;
-        vm.process.set_up(vm.load(spec.from_blank)).await?;
+        vm.process.set_up(vm.load(&real[spec.known_drives..])).await?;
         Ok(Arc::new(vm))
     }
 
@@ -141,7 +146,7 @@ impl Instance {
             .await
     }
 
-    async fn load(&self, from_blank: bool) -> Result<()> {
+    async fn load(&self, new_drives: &[&str]) -> Result<()> {
         // The SDK's model of this request has only the deprecated name of `track_dirty_pages`.
         let load = json!({
             "snapshot_path": STATE,
@@ -150,14 +155,11 @@ impl Instance {
             "resume_vm": false,
         });
         self.send(Method::PUT, "/snapshot/load", load).await?;
-        if from_blank {
+        for &name in new_drives {
             // The load has already opened the real drive. This makes the guest look at its size.
-            let drive = PartialDrive {
-                drive_id: ROOT_DRIVE.into(),
-                path_on_host: Some(ROOT_DRIVE.into()),
-                rate_limiter: None,
-            };
-            self.send(Method::PATCH, &format!("/drives/{ROOT_DRIVE}"), drive).await?;
+            let drive =
+                PartialDrive { drive_id: name.into(), path_on_host: Some(name.into()), rate_limiter: None };
+            self.send(Method::PATCH, &format!("/drives/{name}"), drive).await?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::jail::{Jail, SOCKET, STATE};
-use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS, ROOT_DRIVE};
+use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS};
 use crate::slot::TAP;
 use crate::{Accelerator, Identity, Shape};
 
@@ -22,7 +22,7 @@ const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off";
 
 pub enum Start<'a> {
     Boot { kernel: &'a Path, initramfs: &'a Path },
-    Restore { root_drive: &'a Path },
+    Restore { drives: &'a [PathBuf] },
 }
 
 #[derive(Clone)]
@@ -75,12 +75,12 @@ impl Launcher {
         option("-global", "virtio-mmio.force-legacy=off");
 
         // Devices take the free transports in the order in which the kernel will find them.
-        for name in DRIVES {
+        for (position, name) in DRIVES.into_iter().enumerate() {
             let file = match start {
-                Start::Restore { root_drive } if name == ROOT_DRIVE => {
-                    let is_device = fs::metadata(root_drive)?.file_type().is_block_device();
+                Start::Restore { drives } if position < drives.len() => {
+                    let is_device = fs::metadata(&drives[position])?.file_type().is_block_device();
                     let driver = if is_device { "host_device" } else { "file" };
-                    format!("driver={driver},filename={}", escaped(root_drive)?)
+                    format!("driver={driver},filename={}", escaped(&drives[position])?)
                 }
                 _ => format!("driver=file,filename={name}"),
             };

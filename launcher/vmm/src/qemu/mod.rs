@@ -22,7 +22,7 @@ use self::command::{Launcher, Start};
 use self::monitor::Monitor;
 use crate::error::{Step, blocking};
 use crate::jail::{Jail, STATE};
-use crate::machine::{self, DRIVES, ROOT_DRIVE};
+use crate::machine::{self, DRIVES};
 use crate::process::Process;
 use crate::{Accelerator, BootSpec, Error, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Slot};
 use crate::{Vm, VmHandle, Vmm};
@@ -62,21 +62,26 @@ impl Vmm for Qemu {
 
     async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
-        let (command, uri, new_root_bytes) = blocking(move || {
-            jail.create(&DRIVES[1..], Some(&spec.state))?;
-            let root_drive = &spec.root_drive;
-            let measure = || File::open(root_drive)?.seek(SeekFrom::End(0));
-            let size = spec.from_blank.then(measure).transpose();
-            let size = size.step(format_args!("measure {}", root_drive.display()))?;
-            let command =
-                launcher.command(&jail, spec.shape, &spec.memory_file, Start::Restore { root_drive });
+        let (command, uri, new_drives) = blocking(move || {
+            jail.create(&DRIVES[spec.drives.len()..], Some(&spec.state))?;
+            let mut new_drives = Vec::new();
+            for (name, path) in DRIVES.into_iter().zip(&spec.drives).skip(spec.known_drives) {
+                let size = File::open(path).and_then(|mut file| file.seek(SeekFrom::End(0)));
+                new_drives.push((name, size.step(format_args!("measure {}", path.display()))?));
+            }
+            let command = launcher.command(
+                &jail,
+                spec.shape,
+                &spec.memory_file,
+                Start::Restore { drives: &spec.drives },
+            );
             let mut command = command.step("make QEMU's arguments")?;
             let uri = launcher.offer_state(&jail, &mut command).step("open the VM's state")?;
-            Ok((command, uri, size))
+            Ok((command, uri, new_drives))
         })
         .await?;
         let vm = Instance::new(slot, Process::spawn(slot, command).await?);
-        *vm.new_root_bytes.lock() = new_root_bytes;
+        *vm.new_drives.lock() = new_drives;
         vm.process.set_up(vm.process.attend("migrate-incoming", vm.load(&uri))).await?;
         Ok(Arc::new(vm))
     }
@@ -89,13 +94,13 @@ impl Vmm for Qemu {
 struct Instance {
     process: Process,
     jail: Jail,
-    /// The size of a root drive that the guest has yet to be told about.
-    new_root_bytes: Mutex<Option<u64>>,
+    /// The drives that the guest has yet to be told about, with their sizes.
+    new_drives: Mutex<Vec<(&'static str, u64)>>,
 }
 
 impl Instance {
     fn new(slot: &Slot, process: Process) -> Self {
-        Self { process, jail: Jail::of(slot, JAIL), new_root_bytes: Mutex::default() }
+        Self { process, jail: Jail::of(slot, JAIL), new_drives: Mutex::default() }
     }
 
     async fn execute(&self, command: &str, arguments: Value) -> Result<()> {
@@ -128,13 +133,11 @@ impl Vm for Instance {
     async fn resume(&self) -> Result<()> {
         self.execute("cont", json!({})).await?;
         // Not before: a loaded VM's drives are inactive until it first runs.
-        let new_root_bytes = self.new_root_bytes.lock().take();
-        match new_root_bytes {
-            Some(size) => {
-                self.execute("block_resize", json!({ "node-name": ROOT_DRIVE, "size": size })).await
-            }
-            None => Ok(()),
+        let new_drives = std::mem::take(&mut *self.new_drives.lock());
+        for (name, size) in new_drives {
+            self.execute("block_resize", json!({ "node-name": name, "size": size })).await?;
         }
+        Ok(())
     }
 
     async fn save(&self) -> Result<Saved> {

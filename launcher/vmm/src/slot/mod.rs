@@ -20,10 +20,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
+pub(crate) use aenv_network::{Namespace, TAP};
 use parking_lot::Mutex;
 
 use self::cgroup::Cgroup;
-pub(crate) use self::network::{Namespace, TAP};
 use crate::error::{Step, blocking, or_absent};
 use crate::{Error, Guest, Result};
 
@@ -76,6 +76,10 @@ impl Slot {
         self.guest.clone()
     }
 
+    pub fn namespace(&self) -> Arc<Namespace> {
+        self.namespace.clone()
+    }
+
     /// Makes `command` start in this slot's namespace and cgroup, and in a session of its own.
     pub(crate) fn confine(&self, command: &mut Command) -> Result<()> {
         let (namespace, door) = (self.namespace.clone(), self.cgroup.door().step("open the slot's cgroup")?);
@@ -99,7 +103,9 @@ impl SlotPool {
     }
 
     /// Ends every VM of the pool in `dir`, and removes the pool. No server may be using it.
-    pub async fn reset(dir: impl AsRef<Path>) -> Result<()> {
+    ///
+    /// In between, `retire` gets the pool's number, which no other pool can have yet.
+    pub async fn reset(dir: impl AsRef<Path>, retire: impl FnOnce(u32) + Send + 'static) -> Result<()> {
         let dir = dir.as_ref().to_owned();
         blocking(move || {
             if !dir.exists() {
@@ -107,10 +113,16 @@ impl SlotPool {
             }
             let pool = Pool::open(&dir)?;
             Cgroup::of_pool(pool.number).destroy().step("end the pool's VMs")?;
+            retire(pool.number);
             registry::give_up(pool.number).step("give up the pool's number")?;
             fs::remove_dir_all(&pool.dir).step(format_args!("remove {}", pool.dir.display()))
         })
         .await
+    }
+
+    /// No other pool on this machine has it.
+    pub fn number(&self) -> u32 {
+        self.0.number
     }
 
     pub async fn take(&self) -> Result<Slot> {
@@ -221,7 +233,7 @@ impl Pool {
     fn make(&self, index: u32) -> Result<Slot> {
         DirBuilder::new().mode(0o700).create(self.slot_dir(index)).step("make the slot's folder")?;
         self.cgroup(index).create().step("make the slot's cgroup")?;
-        Ok(self.slot(index, Namespace::create(self.uid(index)).step("make the slot's network")?))
+        Ok(self.slot(index, network::create(self.uid(index)).step("make the slot's network")?))
     }
 
     /// Removing the cgroup also stops a VMM that is only now being spawned from entering the slot.

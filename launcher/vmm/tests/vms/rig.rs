@@ -96,8 +96,8 @@ impl Rig {
             state: snapshot.state.clone(),
             memory_file: memory.clone(),
             memory_sink: sink.clone(),
-            root_drive: disk.clone(),
-            from_blank: image.is_some(),
+            drives: vec![disk.clone()],
+            known_drives: image.is_none().into(),
         };
         let (slot, started) = (self.pool.take().await?, Instant::now());
         match self.vmm.restore(&slot, spec).await {
@@ -151,7 +151,7 @@ impl Rig {
 /// Also after a failed assertion, no VM is left.
 impl Drop for Rig {
     fn drop(&mut self) {
-        let reset = SlotPool::reset(self.slots_dir());
+        let reset = SlotPool::reset(self.slots_dir(), drop);
         let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
         std::thread::spawn(move || runtime().block_on(reset)).join().unwrap().unwrap();
     }
