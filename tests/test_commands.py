@@ -8,6 +8,7 @@ import os
 import pty
 import select
 import shutil
+import signal
 import subprocess
 import tarfile
 import termios
@@ -45,6 +46,42 @@ def test_aenv_from_auth_to_delete(node):
     assert "not found" in node.refuses("aenv", "delete", sandbox_id)
 
 
+def test_start_takes_sizes_and_variables_and_pauses_at_its_timeout(node):
+    flags = ["--cold", "--cpu", 1, "--mem", "0.25G", "--env", "A=b=c", "-e", "B", "--timeout", 1000]
+    start = node.run("aenv", "start", "base", "-d", *flags, env={"B": "here"}).stdout[:6]
+    assert node.run("aenv", "exec", start, "sh", "-c", "echo $A $B $(nproc)").stdout == "b=c here 1\n"
+    node.run("aenv", "timeout", start, 0)
+    eventually(lambda: "paused" in node.run("aenv", "ls").stdout, "it is paused")
+    assert "42" in node.run("aenv", "connect", start, input="echo $((6 * 7)); exit\n").stdout
+    node.run("aenv", "rm", start)
+    assert "no sandbox's ID starts with" in node.refuses("aenv", "rm", start)
+    assert "port-forward" in node.run("aenv", "completions", "bash").stdout
+
+
+def test_files_and_folders_go_up_and_come_down(node, sandbox, tmp_path):
+    def aenv(verb, *arguments, **options):
+        return node.run("aenv", verb, sandbox.sandbox_id, *arguments, cwd=tmp_path, **options).stdout
+
+    tree, payload = tmp_path / "a tree", os.urandom(3 << 20)
+    (tree / "empty").mkdir(parents=True)
+    (tree / "é&=%.bin").write_bytes(payload)
+    (tree / "link").symlink_to("é&=%.bin")
+    (tree / "run").write_text("#!/bin/sh\necho ran\n")
+    (tree / "run").chmod(0o755)
+    aenv("upload", "a tree")
+    aenv("upload", "a tree/run", "/tmp")
+    aenv("upload", "-", "typed", input="text")
+    assert aenv("exec", "sh", "-c", "a*/run; /tmp/run; cat typed; ls -A /tmp") == "ran\nran\ntextrun\n"
+
+    aenv("download", "~/a tree", "back")
+    subprocess.run(["diff", "--recursive", "--no-dereference", tree, tmp_path / "back"], check=True)
+    aenv("download", "a tree/é&=%.bin")
+    assert (tmp_path / "é&=%.bin").read_bytes() == payload
+    assert aenv("download", "typed", "-") == "text"
+    assert "has no missing" in node.refuses("aenv", "download", sandbox.sandbox_id, "missing", tree / "run")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a tree", "back", "é&=%.bin"]
+
+
 def test_start_opens_a_shell_and_restores_the_terminal(node):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (31, 97))
@@ -59,8 +96,16 @@ def test_start_opens_a_shell_and_restores_the_terminal(node):
 
     try:
         eventually(lambda: shows(b"user@"), "there is a prompt")
-        os.write(ours, b"stty size; exit 5\n")
-        eventually(lambda: shows(b"31 97"), "the shell has answered")
+        os.write(ours, b"stty size; sh -c 'echo a$((1))b; exec sleep 1000'\n")
+        eventually(lambda: shows(b"31 97") and shows(b"a1b"), "the shell has answered")
+        termios.tcsetwinsize(theirs, (40, 120))
+        shell.send_signal(signal.SIGWINCH)
+        os.write(ours, b"\x03")
+        eventually(
+            lambda: shows(b"") and screen.rindex(b"user@") > screen.index(b"a1b"), "Ctrl-C has ended it"
+        )
+        os.write(ours, b"until stty size | grep '4. 120'; do sleep 1; done; exit 5\n")
+        eventually(lambda: shows(b"40 120"), "the shell has its new size")
         assert shell.wait(timeout=120) == 5
         assert termios.tcgetattr(theirs) == modes
     finally:

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::HeaderValue;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::credentials::Credentials;
 
+const ID_LENGTH: usize = 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a first start under emulation, which boots a kernel.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
@@ -72,9 +73,45 @@ impl Api {
         self.parse::<Vec<Value>>(self.send(request).await?).await.map(drop)
     }
 
-    pub async fn create(&self, template: &str, timeout_seconds: u32, memory: bool) -> Result<Sandbox> {
-        let body = json!({ "templateID": template, "timeout": timeout_seconds, "memory": memory });
-        self.parse(self.send(self.control(Method::POST, "/v2/sandboxes").json(&body)).await?).await
+    /// It has no time limit, since an import may come first.
+    pub async fn create(&self, body: &Value, cold: bool) -> Result<Sandbox> {
+        let request = self.request(Method::POST, if cold { "/sandboxes-cold" } else { "/v2/sandboxes" });
+        self.parse(self.send(request.header("X-API-Key", &self.key).json(body)).await?).await
+    }
+
+    /// The ID of the one sandbox whose ID starts so.
+    pub async fn whole_id(&self, start: &str) -> Result<String> {
+        check_id(start)?;
+        if start.len() >= ID_LENGTH {
+            return Ok(start.into());
+        }
+        let all = self.list().await?;
+        let ids = all.iter().filter_map(|it| it["sandboxID"].as_str()).filter(|id| id.starts_with(start));
+        match ids.collect::<Vec<_>>()[..] {
+            [id] => Ok(id.into()),
+            [] => bail!("no sandbox's ID starts with {start}; `aenv list` shows them"),
+            ref ids => bail!("{} IDs start with {start}, such as {} and {}", ids.len(), ids[0], ids[1]),
+        }
+    }
+
+    /// From `start`, in Unix milliseconds.
+    pub async fn log(&self, id: &str, start: Option<i64>) -> Result<Vec<Value>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Log {
+            log_entries: Vec<Value>,
+        }
+        let request = self.sandbox(Method::GET, id, "/logs")?.query(&[("start", start)]);
+        Ok(self.parse::<Log>(self.send(request).await?).await?.log_entries)
+    }
+
+    pub async fn tunnel(&self, id: &str, port: u16) -> Result<reqwest::Upgraded> {
+        let request = self.sandbox(Method::GET, id, &format!("/ports/{port}"))?;
+        Ok(self
+            .send(request.header("Connection", "upgrade").header("Upgrade", "tcp"))
+            .await?
+            .upgrade()
+            .await?)
     }
 
     /// Its body is a stream of events, with no time limit.
@@ -99,14 +136,21 @@ impl Api {
         }
     }
 
-    pub async fn resume(&self, id: &str, timeout_seconds: u32, memory: bool) -> Result<()> {
+    pub async fn resume(&self, id: &str, timeout_seconds: u32, memory: bool) -> Result<Sandbox> {
         let request = self.sandbox(Method::POST, id, "/connect")?;
-        self.send(request.json(&json!({ "timeout": timeout_seconds, "memory": memory }))).await.map(drop)
+        self.parse(self.send(request.json(&json!({ "timeout": timeout_seconds, "memory": memory }))).await?)
+            .await
     }
 
     pub async fn set_timeout(&self, id: &str, timeout_seconds: u32) -> Result<()> {
         let request = self.sandbox(Method::POST, id, "/timeout")?;
         self.send(request.json(&json!({ "timeout": timeout_seconds }))).await.map(drop)
+    }
+
+    /// Unlike a timeout, this never shortens its life.
+    pub async fn extend(&self, id: &str, seconds: u32) -> Result<()> {
+        let request = self.sandbox(Method::POST, id, "/refreshes")?;
+        self.send(request.json(&json!({ "duration": seconds }))).await.map(drop)
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
@@ -183,7 +227,7 @@ impl Api {
             anyhow!("no answer from {url}: {cause}; start the server, or name another with `aenv auth` or AENV_URL")
         })?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body: Value = response.json().await.unwrap_or_default();
@@ -200,14 +244,19 @@ impl Api {
     }
 
     fn sandbox(&self, method: Method, id: &str, action: &str) -> Result<RequestBuilder> {
-        let valid = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        ensure!(valid, "{id:?} is not a sandbox ID; `aenv list` shows them");
+        check_id(id)?;
         Ok(self.control(method, &format!("/sandboxes/{id}{action}")))
     }
 
     async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         response.json().await.with_context(|| format!("{} did not answer as an aenv server does", self.url))
     }
+}
+
+fn check_id(id: &str) -> Result<()> {
+    let valid = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    ensure!(valid, "{id:?} is not a sandbox ID; `aenv list` shows them");
+    Ok(())
 }
 
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {

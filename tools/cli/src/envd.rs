@@ -58,14 +58,19 @@ impl End {
     }
 }
 
-struct Envd<'a> {
-    api: &'a Api,
-    sandbox: &'a Sandbox,
+#[derive(Clone, Copy)]
+pub struct Envd<'a> {
+    pub api: &'a Api,
+    pub sandbox: &'a Sandbox,
 }
 
 impl Envd<'_> {
-    fn request(&self, method: &str) -> RequestBuilder {
-        (self.api.request(Method::POST, &format!("/process.Process/{method}")))
+    fn process(&self, method: &str) -> RequestBuilder {
+        self.request(Method::POST, &format!("/process.Process/{method}"))
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        (self.api.request(method, path))
             .header("E2b-Sandbox-Id", &self.sandbox.id)
             .header("E2b-Sandbox-Port", ENVD_PORT)
             .header("X-Access-Token", self.sandbox.token.as_deref().unwrap_or_default())
@@ -92,7 +97,7 @@ impl<'a> Process<'a> {
         let frame = [&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat();
 
         let envd = Envd { api, sandbox };
-        let request = envd.request("Start").header("Content-Type", "application/connect+json").body(frame);
+        let request = envd.process("Start").header("Content-Type", "application/connect+json").body(frame);
         let mut events = Events { response: api.send(request).await?, buffer: Vec::new() };
         let pid = events.next_message().await?["start"]["pid"].as_u64().context("envd sent no process ID")?;
         Ok((Self { envd, pid, on_terminal: terminal.is_some() }, events))
@@ -124,7 +129,7 @@ impl<'a> Process<'a> {
 
     async fn call(&self, method: &str, mut message: Value) -> Result<()> {
         message["process"] = json!({ "pid": self.pid });
-        self.envd.api.send(self.envd.request(method).json(&message)).await.map(drop)
+        self.envd.api.send(self.envd.process(method).json(&message)).await.map(drop)
     }
 }
 

@@ -4,17 +4,23 @@ mod api;
 mod auth;
 mod credentials;
 mod envd;
+mod forward;
 mod list;
+mod logs;
 mod pull;
 mod session;
 mod snapshot;
+mod start;
 mod terminal;
+mod transfer;
 
 use std::io::{self, Write};
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::{Value, json};
 
 use api::{Api, Wait};
@@ -26,6 +32,7 @@ const FAILED_TO_RUN: u8 = 125;
 /// Work with sandboxes on an aenv server.
 ///
 /// The server and its key are what `aenv auth` saved, unless AENV_URL and AENV_API_KEY say otherwise.
+/// The start of a sandbox's ID will do, if no other starts so.
 #[derive(Parser)]
 #[command(name = "aenv", version)]
 struct Cli {
@@ -53,14 +60,21 @@ enum Command {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Start a sandbox from a template, image or snapshot, and open a shell in it
+    /// Start a sandbox from a template, image or snapshot, and open a shell in it. It pauses at its timeout
     Start {
-        name: String,
+        #[command(flatten)]
+        wish: start::Wish,
         /// Print the sandbox's ID in place of opening a shell
         #[arg(short, long)]
         detach: bool,
         #[command(flatten)]
         source: Source,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// Open a shell in a sandbox, resuming it if need be
+    Connect {
+        id: String,
         #[command(flatten)]
         lifetime: Lifetime,
     },
@@ -91,6 +105,43 @@ enum Command {
         #[command(flatten)]
         lifetime: Lifetime,
     },
+    /// Let a running sandbox live this long from now
+    Timeout { id: String, seconds: u32 },
+    /// Show a sandbox's changes of state, and the starts and ends of its commands
+    Logs {
+        id: String,
+        /// Go on until the sandbox ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Copy a file or a folder into a sandbox
+    Upload {
+        id: String,
+        /// `-` is standard input
+        local: PathBuf,
+        /// A relative path starts at the user's home
+        #[arg(default_value = "~")]
+        remote: String,
+    },
+    /// Copy a file or a folder out of a sandbox
+    Download {
+        id: String,
+        /// A relative path starts at the user's home
+        remote: String,
+        /// `-` is standard output
+        #[arg(default_value = ".")]
+        local: PathBuf,
+    },
+    /// Make local TCP ports lead to a sandbox's, until interrupted
+    PortForward {
+        id: String,
+        /// With nothing before the colon, any free port is taken
+        #[arg(required = true, value_name = "[LOCAL:]PORT")]
+        ports: Vec<forward::Ports>,
+        /// Where to listen
+        #[arg(long, default_value = "127.0.0.1")]
+        address: IpAddr,
+    },
     /// Start copies of a sandbox as it is now, and print their IDs
     Fork {
         id: String,
@@ -113,6 +164,8 @@ enum Command {
     /// End sandboxes and discard their state
     #[command(visible_alias = "rm")]
     Delete(Ids),
+    /// Print the script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -130,7 +183,7 @@ struct Source {
 
 #[derive(Args)]
 struct Lifetime {
-    /// How long the sandbox lives; time in the shell of `aenv start` does not count
+    /// How long the sandbox lives; time in its shell does not count
     #[arg(long, default_value_t = 300, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
 }
@@ -139,7 +192,9 @@ struct Lifetime {
 async fn main() -> ExitCode {
     let cli = Cli::parse();
     let failure = match cli.command {
-        Command::Exec { .. } | Command::Start { detach: false, .. } => ExitCode::from(FAILED_TO_RUN),
+        Command::Exec { .. } | Command::Connect { .. } | Command::Start { detach: false, .. } => {
+            ExitCode::from(FAILED_TO_RUN)
+        }
         _ => ExitCode::FAILURE,
     };
     run(cli).await.unwrap_or_else(|error| {
@@ -151,19 +206,70 @@ async fn main() -> ExitCode {
     })
 }
 
-async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
+impl Command {
+    /// The one sandbox that it is about.
+    fn sandbox(&mut self) -> Option<&mut String> {
+        match self {
+            Self::Connect { id, .. }
+            | Self::Timeout { id, .. }
+            | Self::Logs { id, .. }
+            | Self::Upload { id, .. }
+            | Self::Download { id, .. }
+            | Self::PortForward { id, .. }
+            | Self::Fork { id, .. }
+            | Self::Rollback { id, .. }
+            | Self::Snapshot(snapshot::Command::Create { sandbox: id, .. }) => Some(id),
+            Self::Snapshot(snapshot::Command::List { sandbox }) => sandbox.as_mut(),
+            Self::Exec { words } => words.first_mut(),
+            _ => None,
+        }
+    }
+}
+
+async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
     let api = || Api::new(Credentials::load()?);
+    if let Some(id) = command.sandbox() {
+        *id = api()?.whole_id(id).await?;
+    }
     match command {
         Command::Auth { url, api_key } => auth::run(url, api_key).await?,
         Command::Pull { reference, name } => pull::run(&api()?, &reference, name.as_deref(), json).await?,
-        Command::Start { name, detach, source, lifetime } => {
-            let api = api()?;
-            let sandbox = api.create(&name, lifetime.timeout, !source.from_disk).await?;
+        Command::Start { wish, detach, source, lifetime } => {
+            let (api, cold) = (api()?, wish.cold);
+            let spinner = indicatif::ProgressBar::new_spinner().with_message("Starting");
+            spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+            let sandbox = api.create(&wish.into_body(lifetime.timeout, !source.from_disk), cold).await;
+            spinner.finish_and_clear();
+            let sandbox = sandbox?;
             if !detach {
+                eprintln!("Started sandbox {}", sandbox.id);
                 return session::shell(&api, &sandbox, lifetime.timeout).await;
             }
             let line = if json { json!({ "sandboxID": sandbox.id }).to_string() } else { sandbox.id };
             writeln!(io::stdout(), "{line}")?;
+        }
+        Command::Connect { id, lifetime } => {
+            let api = api()?;
+            return session::shell(&api, &api.resume(&id, lifetime.timeout, true).await?, lifetime.timeout)
+                .await;
+        }
+        Command::Timeout { id, seconds } => api()?.set_timeout(&id, seconds).await?,
+        Command::Logs { id, follow } => logs::run(&api()?, &id, follow, json).await?,
+        Command::Upload { id, local, remote } => {
+            let api = api()?;
+            transfer::upload(&api, &api.running(&id).await?, &local, &remote).await?
+        }
+        Command::Download { id, remote, local } => {
+            let api = api()?;
+            transfer::download(&api, &api.running(&id).await?, &remote, &local).await?
+        }
+        Command::PortForward { id, ports, address } => {
+            forward::run(&api()?, &id, address, &ports, json).await?
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
+            io::stdout().write_all(&script)?
         }
         Command::Exec { words } => {
             let api = api()?;
@@ -172,12 +278,14 @@ async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
             return session::exec(&api, &api.running(&words[0]).await?, command).await;
         }
         Command::Pause { ids, disk_only, wait } => {
-            return for_each(&api()?, ids, async |api, id| api.pause(id, !disk_only, wait).await).await;
+            return for_each_sandbox(&api()?, ids, async |api, id| api.pause(id, !disk_only, wait).await)
+                .await;
         }
         Command::Resume { ids, source, lifetime } => {
-            let resume =
-                async |api: &Api, id: &str| api.resume(id, lifetime.timeout, !source.from_disk).await;
-            return for_each(&api()?, ids, resume).await;
+            let resume = async |api: &Api, id: &str| {
+                api.resume(id, lifetime.timeout, !source.from_disk).await.map(drop)
+            };
+            return for_each_sandbox(&api()?, ids, resume).await;
         }
         Command::Fork { id, count } => return print_children(&api()?.fork(&id, count).await?, json),
         Command::Snapshot(snapshot::Command::Create { sandbox, name, disk_only, wait }) => {
@@ -195,7 +303,9 @@ async fn run(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Rollback { id, snapshot, source } => {
             api()?.roll_back(&id, &snapshot, !source.from_disk).await?
         }
-        Command::Delete(ids) => return for_each(&api()?, ids, async |api, id| api.delete(id).await).await,
+        Command::Delete(ids) => {
+            return for_each_sandbox(&api()?, ids, async |api, id| api.delete(id).await).await;
+        }
         Command::List => list::print(&api()?.list().await?, json)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -212,6 +322,14 @@ fn print_children(children: &[Value], json: bool) -> Result<ExitCode> {
         eprintln!("aenv: a child did not start: {message}");
     }
     Ok(if ids.len() == children.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn for_each_sandbox(
+    api: &Api,
+    ids: Ids,
+    action: impl AsyncFn(&Api, &str) -> Result<()>,
+) -> Result<ExitCode> {
+    for_each(api, ids, async |api, start| action(api, &api.whole_id(start).await?).await).await
 }
 
 /// Goes on past a failure, as `rm` does.

@@ -35,7 +35,6 @@ pub async fn exec(api: &Api, sandbox: &Sandbox, command: &[String]) -> Result<Ex
 
 pub async fn shell(api: &Api, sandbox: &Sandbox, timeout_seconds: u32) -> Result<ExitCode> {
     let id = &sandbox.id;
-    eprintln!("Started sandbox {id}");
     let term = std::env::var("TERM").unwrap_or_else(|_| "xterm".into());
     let environment = json!({ "TERM": term, "LANG": "C.UTF-8" });
     let (process, events) =
@@ -50,9 +49,11 @@ pub async fn shell(api: &Api, sandbox: &Sandbox, timeout_seconds: u32) -> Result
     drop(raw);
 
     if let Ok(Outcome::Ended(_)) = outcome
-        && api.set_timeout(id, timeout_seconds).await.is_ok()
+        && api.extend(id, timeout_seconds).await.is_ok()
     {
-        eprintln!("Sandbox {id} runs for {timeout_seconds} s more; `aenv pause {id}` keeps it");
+        eprintln!(
+            "Sandbox {id} runs for at least {timeout_seconds} s more; `aenv connect {id}` goes back to it"
+        );
     }
     Ok(exit_code(outcome?))
 }
@@ -121,7 +122,7 @@ async fn follow_size(process: &Process<'_>) -> Result<()> {
 async fn keep_alive(api: &Api, id: &str, timeout_seconds: u32) -> Infallible {
     loop {
         // If the sandbox is gone, the output says so; any other failure has two more chances.
-        let _ = api.set_timeout(id, timeout_seconds).await;
+        let _ = api.extend(id, timeout_seconds).await;
         tokio::time::sleep(Duration::from_secs(timeout_seconds.into()) / 4).await;
     }
 }

@@ -49,7 +49,7 @@ impl Server {
             let unframed = if head.uri.path().ends_with("/Start") { &body[5..] } else { &body };
             let body = serde_json::from_slice(unframed).unwrap_or_default();
             // The shell's keep-alive comes at no fixed point in a script.
-            if head.uri.path().ends_with("/timeout") {
+            if head.uri.path().ends_with("/refreshes") {
                 return StatusCode::NO_CONTENT.into_response();
             }
             let (reply, response) = oneshot::channel();
@@ -82,11 +82,13 @@ impl Server {
 
     /// Plays the server up to the start of a process. Returns the request and a way to send events.
     async fn start_process(&mut self, first_call: &str) -> (Value, mpsc::UnboundedSender<Value>) {
-        self.expect(first_call).await.answer(200, json!({ "sandboxID": "box1", "envdAccessToken": "token" }));
+        self.expect(first_call)
+            .await
+            .answer(200, json!({ "sandboxID": "box1box1box1box1box1", "envdAccessToken": "token" }));
         let call = self.expect("POST /process.Process/Start").await;
         let routing =
             ["E2b-Sandbox-Id", "E2b-Sandbox-Port", "X-Access-Token"].map(|name| &call.headers[name]);
-        assert_eq!(routing, ["box1", "49983", "token"]);
+        assert_eq!(routing, ["box1box1box1box1box1", "49983", "token"]);
 
         let (events, mut queue) = mpsc::unbounded_channel::<Value>();
         events.send(json!({ "start": { "pid": 7 } })).unwrap();
@@ -157,9 +159,15 @@ async fn list_follows_every_page() {
 #[tokio::test]
 async fn delete_goes_on_past_a_failure() {
     let mut server = Server::start().await;
-    let child = server.aenv(&["rm", "../templates/base", "gone", "here"]).spawn().unwrap();
-    server.expect("DELETE /sandboxes/gone").await.answer(404, json!({ "message": "no such sandbox" }));
-    server.expect("DELETE /sandboxes/here").await.answer(200, json!({}));
+    let child = server
+        .aenv(&["rm", "../templates/base", "gonegonegonegonegone", "herehereherehere0000"])
+        .spawn()
+        .unwrap();
+    server
+        .expect("DELETE /sandboxes/gonegonegonegonegone")
+        .await
+        .answer(404, json!({ "message": "no such sandbox" }));
+    server.expect("DELETE /sandboxes/herehereherehere0000").await.answer(200, json!({}));
     assert_fails(child, 1, "gone: no such sandbox").await;
 }
 
@@ -167,9 +175,9 @@ async fn delete_goes_on_past_a_failure() {
 async fn exec_passes_words_bytes_and_the_exit_status_through() {
     let mut server = Server::start().await;
     let words = ["grep", "--json", "-h", "--", "$HOME; a b", ""];
-    let mut child = server.aenv(&["exec", "box1"]).args(words).spawn().unwrap();
+    let mut child = server.aenv(&["exec", "box1box1box1box1box1"]).args(words).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"\0in").await.unwrap();
-    let (start, events) = server.start_process("GET /sandboxes/box1").await;
+    let (start, events) = server.start_process("GET /sandboxes/box1box1box1box1box1").await;
     assert_eq!(start["process"]["args"].as_array().unwrap()[3..], words);
 
     let input = server.expect("POST /process.Process/SendInput").await.answer(200, json!({}));
@@ -196,9 +204,9 @@ async fn exec_passes_words_bytes_and_the_exit_status_through() {
 #[tokio::test]
 async fn a_stream_that_stops_is_not_a_success() {
     let mut server = Server::start().await;
-    let mut child = server.aenv(&["exec", "box1", "true"]).spawn().unwrap();
+    let mut child = server.aenv(&["exec", "box1box1box1box1box1", "true"]).spawn().unwrap();
     let _input_stays_open = child.stdin.take();
-    drop(server.start_process("GET /sandboxes/box1").await);
+    drop(server.start_process("GET /sandboxes/box1box1box1box1box1").await);
     server.expect("POST /process.Process/SendSignal").await.answer(502, json!({}));
     assert_fails(child, 125, "lost the connection").await;
 }
