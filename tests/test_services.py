@@ -61,7 +61,8 @@ def test_two_containers_talk_to_each_other_across_a_fork(node, image, init):
         sandbox = with_systemd(image)
     else:
         sandbox = Sandbox.create(image, timeout=3600)
-        sh(sandbox, "setsid dockerd >/var/log/dockerd 2>&1 &")
+        # It gives containerd 15 seconds, which an emulated guest on a busy host may need.
+        sh(sandbox, "setsid sh -c 'until dockerd; do :; done' >/var/log/dockerd 2>&1 &")
     eventually(lambda: sh(sandbox, "docker version >/dev/null 2>&1 && echo up || true"), "Docker answers")
     sh(
         sandbox,
