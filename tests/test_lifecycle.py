@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 
 import httpx
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import GuestUnresponsiveException, Sandbox, SandboxException
 
 from support import MIB, eventually
 from support.layers import debian_python
@@ -145,3 +145,24 @@ def test_images_are_imported_on_first_use_and_chosen_by_metadata(shared_node, fa
 def importers(reference):
     pattern = f"aenv-image import .*{reference}"
     return subprocess.run(["pgrep", "-f", pattern], capture_output=True, check=False).stdout.split()
+
+
+@pytest.mark.long
+def test_a_guest_whose_agent_is_silent(node, sandbox):
+    # Without its link, envd hears nothing.
+    sandbox.commands.run("read; sudo ip link set eth0 down", background=True, stdin=True, timeout=0).disconnect()
+    with contextlib.suppress(Exception):
+        sandbox.commands.send_stdin(sandbox.commands.list()[0].pid, "\n", request_timeout=20)
+    route = f"/sandboxes/{sandbox.sandbox_id}"
+
+    def is_silent():
+        with contextlib.suppress(httpx.TimeoutException):
+            return not node.http.get("/health", headers={"E2b-Sandbox-Id": sandbox.sandbox_id}, timeout=10)
+        return True
+
+    eventually(is_silent, "its link is down")
+    refused = node.http.post(f"{route}/pause", json={"requireHealthyGuest": True})
+    assert (refused.status_code, refused.headers["Should-Retry"]) == (503, "false")
+    with pytest.raises(GuestUnresponsiveException):
+        sandbox.create_snapshot(mode="filesystem", request_timeout=900)
+    assert detail(node, sandbox.sandbox_id)["state"] == "running"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 from e2b import CommandExitException, Sandbox
@@ -123,3 +124,24 @@ def test_with_no_uplink_a_program_fails_at_once(shared_node):
     shared_node.for_sdk()
     with Sandbox.create() as sandbox:
         assert reached(sandbox, ONE, "one.test") == []
+
+
+def test_the_default_uplink_is_the_servers_own_namespace_even_beside_docker(shared_node, fallback, tmp_path):
+    with outside(tmp_path) as host, Node(**fallback, AENV_STORE=shared_node.store, AENV_DNS=DNS) as node:
+        del node.env["AENV_UPLINK"]
+        host.run("iptables", "--policy", "FORWARD", "DROP")
+        before = host.run("iptables", "--list-rules")
+
+        def run(program, *arguments):
+            return host.run(node.program(program), *arguments, env=node.env).strip()
+
+        with node.log.open("w") as log:
+            node.server = subprocess.Popen([*host.enter, node.program("aenv-server")], env=node.env, stderr=log)
+        try:
+            node.await_blank()
+            script = f"curl -s one.test; curl -s {NODE} || echo , refused"
+            said = run("aenv", "exec", run("aenv", "start", "base", "-d"), "sh", "-c", script)
+            assert said == f"{ONE} saw {NODE}, refused"
+        finally:
+            run("aenv-server", "reset")
+        assert host.run("iptables", "--list-rules") == before

@@ -16,16 +16,29 @@ use crate::error::Error;
 pub struct ApiError {
     code: u16,
     message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { code: status.as_u16(), message: message.into() }
+        Self { code: status.as_u16(), message: message.into(), error_code: None }
     }
 
     /// Says first what did happen.
     pub fn because(self, what: &str) -> Self {
         Self { message: format!("{what}: {}", self.message), ..self }
+    }
+
+    /// Only for a snapshot, since a 409 on a pause means "paused already".
+    pub fn of_snapshot(error: Error) -> Self {
+        match error {
+            Error::Unresponsive(_) => Self {
+                error_code: Some("sandbox_snapshot_guest_agent_unresponsive"),
+                ..Self::new(StatusCode::CONFLICT, describe(&error))
+            },
+            _ => error.into(),
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

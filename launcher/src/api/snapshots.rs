@@ -94,7 +94,7 @@ pub async fn take(
 ) -> Result<(StatusCode, Json<Described>), ApiError> {
     let name = name.filter(|name| !name.is_empty()).map(|name| parse_name(&name)).transpose()?;
     let wish = TakeSnapshot { content: content(memory), name: name.clone() };
-    let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await?;
+    let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await.map_err(ApiError::of_snapshot)?;
     let described = match wait.wait {
         Some(Durability::Durable) => {
             describe(&api, &template.id.to_string(), wait).await.map_err(|error| {
