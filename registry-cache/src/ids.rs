@@ -62,6 +62,11 @@ id!(
     16
 );
 id!(
+    /// What a client calls an archive that it uploads for a build. It is not a hash of those bytes.
+    ContextId,
+    32
+);
+id!(
     /// A node or an import, as garbage collection knows it. Random.
     MemberId,
     8

@@ -40,11 +40,12 @@ mod write;
 pub use aenv_overlaybd::BLOCK_SIZE;
 pub use cache::{Cache, CacheRead, CacheStats};
 pub use catalogue::{
-    Blob, Catalogue, Checkpoint, Deed, DeedVersion, Disk, Drive, Holder, Memory, Name, NameError, Named,
-    RunConfig, Snapshot,
+    Assignment, Blob, Build, BuildId, BuildState, BuildVersion, Built, Catalogue, Checkpoint, Context,
+    ContextWriter, Deed, DeedVersion, Disk, Drive, Holder, LogEntry, LogLevel, Memory, Name, NameError,
+    Named, RunConfig, Snapshot, Tag, TemplateRecord,
 };
 pub use error::{Error, Result, describe};
-pub use ids::{ChunkHash, IdError, LayerId, MemberId, PackId, SnapshotId};
+pub use ids::{ChunkHash, ContextId, IdError, LayerId, MemberId, PackId, SnapshotId};
 pub use layer::{ChunkSlice, Layer};
 pub use registry::Registry;
 pub use stack::Stack;

@@ -12,7 +12,7 @@ use crate::gc::table::Table;
 use crate::gc::{CONCURRENT_REQUESTS, Card, State};
 use crate::store::keys;
 use crate::write::read_hook;
-use crate::{Catalogue, Error, LayerId, Result, SnapshotId, Store, describe};
+use crate::{BuildId, Catalogue, Error, LayerId, Result, SnapshotId, Store, describe};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -43,7 +43,7 @@ pub struct Problem {
 /// Something that cannot be read whole.
 #[derive(Debug, Serialize)]
 pub struct Affected {
-    /// A name; the key of a checkpoint, a sandbox or a blank; or the ID of a snapshot that none of those keeps.
+    /// A name; the key of a checkpoint, a sandbox, a blank or a build step; or the ID of a snapshot that none of those keeps.
     pub name: String,
     /// The object that is to blame.
     pub key: Arc<str>,
@@ -108,6 +108,7 @@ pub async fn fsck(store: &Store, depth: Depth) -> Result<Findings> {
     check.snapshots = check.all_snapshots().await?;
     let (names, affected) = check.all_roots().await?;
     check.hints_and_agreement().await?;
+    check.builds(depth).await?;
 
     let found = std::mem::take(&mut *problems.0.lock()).into_iter();
     Ok(Findings {
@@ -199,6 +200,37 @@ impl Check<'_> {
         }
         affected.extend(unclaimed.lock().drain().map(|(id, key)| Affected { name: id.to_string(), key }));
         Ok((names, affected))
+    }
+
+    /// Templates' records, builds and their logs, and contexts.
+    async fn builds(&self, depth: Depth) -> Result<()> {
+        let check = |key: String| async move {
+            let catalogue = &self.catalogue;
+            if let Some(name) = keys::parse_name_in(keys::TEMPLATES, &key) {
+                self.problems.note_if(catalogue.template(name.repository()).await)?;
+            } else if let Some(SnapshotId(id)) = keys::parse_id(keys::BUILDS, &key) {
+                self.problems.note_if(catalogue.build(BuildId(id)).await)?;
+                self.problems.note_if(catalogue.build_log(BuildId(id)).await)?;
+            } else if let Some(id) = keys::parse_id(keys::CONTEXTS, &key) {
+                let context = catalogue.context(id).await;
+                for part in context.iter().flatten().flat_map(|context| context.part_keys()) {
+                    let found = match depth {
+                        Depth::References if self.store.has(&part).await? => Ok(()),
+                        _ => catalogue.context_part(&part).await.map(drop),
+                    };
+                    // Unless it has been collected since it was listed.
+                    if found.is_err() && self.store.has(&key).await? {
+                        self.problems.note_if(found)?;
+                    }
+                }
+                self.problems.note_if(context)?;
+            }
+            Ok(())
+        };
+        for kind in [keys::TEMPLATES, keys::BUILDS, keys::CONTEXTS] {
+            self.store.list(kind).try_for_each_concurrent(CONCURRENT_REQUESTS, |it| check(it.key)).await?;
+        }
+        Ok(())
     }
 
     /// A hint may lead nowhere, but it must be readable.

@@ -123,8 +123,10 @@ impl Registry {
         };
         let of_root =
             async |key: String| (key.starts_with(keys::NAMES), open(catalogue.root_target(&key).await).await);
+        // Cached build steps expire by themselves, so they do not count against what deleting a name frees.
         let roots =
-            catalogue.root_objects().map_ok(|it| of_root(it.key).map(Ok)).try_buffered(CONCURRENT_REQUESTS);
+            catalogue.root_objects().try_filter(|it| std::future::ready(!it.key.starts_with(keys::STEPS)));
+        let roots = roots.map_ok(|it| of_root(it.key).map(Ok)).try_buffered(CONCURRENT_REQUESTS);
         let held = Card::all(self.store()).await?.into_iter().flat_map(|card| card.roots);
         let held = held.filter_map(|it| if let Object::Snapshot(id) = it { Some(id) } else { None });
         let held = stream::iter(held).then(async |id| Ok((false, open(Ok(Some(id))).await)));

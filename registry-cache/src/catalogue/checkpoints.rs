@@ -82,7 +82,9 @@ impl Catalogue {
         // This is how `fsck` names what has no name.
         let is_key = keys::parse_checkpoint(reference).is_some()
             || keys::parse_deed(reference).is_some()
-            || keys::is_spread(keys::BLANKS, reference);
+            || [keys::BLANKS, keys::STEPS, keys::CONTEXTS, keys::BUILDS]
+                .iter()
+                .any(|it| keys::is_spread(it, reference));
         if is_key && reference.parse::<Name>().is_ok() && self.store.has(reference).await? {
             return self.store.delete(reference).await.map(|()| reference.into());
         }
@@ -94,6 +96,8 @@ impl Catalogue {
             if let Some(id) = id
                 && let Some(snapshot) = self.find_snapshot(id).await.or_else(unless_damaged)?
                 && let Some(checkpoint) = snapshot.checkpoint
+                // A further tag goes alone.
+                && checkpoint.name.as_ref() == Some(&name)
             {
                 self.store.delete(&keys::checkpoint(&checkpoint.place(id))).await?;
             }
@@ -103,7 +107,7 @@ impl Catalogue {
     }
 }
 
-fn unless_damaged<T>(error: Error) -> Result<Option<T>> {
+pub(super) fn unless_damaged<T>(error: Error) -> Result<Option<T>> {
     if error.is_damage() { Ok(None) } else { Err(error) }
 }
 

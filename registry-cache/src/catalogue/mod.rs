@@ -1,21 +1,28 @@
-//! Snapshots and what points to them: names, checkpoints, sandboxes, blanks and kept conversions.
+//! Snapshots and what points to them: names, checkpoints, sandboxes, blanks, builds and kept conversions.
 //!
 //! Each is one small object, found by its key alone, so no lookup lists the store or slows as it grows.
 
+mod builds;
 mod checkpoints;
+mod contexts;
 mod deeds;
 mod name;
 mod names;
 mod pointer;
 mod snapshot;
+mod steps;
+mod templates;
 
 use futures::{Stream, StreamExt, TryStreamExt, future};
 
+pub use builds::{Build, BuildId, BuildState, BuildVersion, LogEntry, LogLevel};
 pub use checkpoints::Checkpoint;
+pub use contexts::{Context, ContextWriter};
 pub use deeds::{Deed, DeedVersion, Holder};
 pub use name::{Name, NameError};
 pub use names::Named;
-pub use snapshot::{Blob, Disk, Drive, Memory, RunConfig, Snapshot};
+pub use snapshot::{Blob, Built, Disk, Drive, Memory, RunConfig, Snapshot};
+pub use templates::{Assignment, Tag, TemplateRecord};
 
 use crate::format::FormatError;
 use crate::store::{Listed, Versioned, keys};
@@ -113,6 +120,7 @@ impl Catalogue {
             .chain(ours(keys::CHECKPOINTS, |key| keys::parse_checkpoint(key).is_some()))
             .chain(ours(keys::SANDBOXES, |key| keys::parse_deed(key).is_some()))
             .chain(ours(keys::BLANKS, |key| keys::is_spread(keys::BLANKS, key)))
+            .chain(ours(keys::STEPS, |key| keys::is_spread(keys::STEPS, key)))
     }
 
     /// The snapshot that one of them keeps, unless it has gone since it was listed.

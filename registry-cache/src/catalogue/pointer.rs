@@ -1,4 +1,5 @@
-//! The record of a name, a checkpoint's entry, a blank or a kept conversion: an "AENVPNTR" record, in JSON.
+//! The record of a name, a checkpoint's entry, a blank, a build step or a kept conversion: an "AENVPNTR"
+//! record, in JSON.
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -63,6 +64,7 @@ impl Catalogue {
         let is_its_key = |key: &str| match object.split('/').next() {
             Some(keys::CHECKPOINTS) => key == object,
             Some(keys::BLANKS) => keys::blank(key) == object,
+            Some(keys::STEPS) => keys::step(key) == object,
             Some(keys::CONVERSIONS) => keys::conversion(key) == object,
             _ => key.parse().is_ok_and(|name| keys::name(&name) == object),
         };

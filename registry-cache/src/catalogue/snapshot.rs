@@ -48,6 +48,19 @@ pub struct RunConfig {
     /// One for each disk after the root.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drives: Vec<Drive>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub built: Option<Built>,
+}
+
+/// What a template's build asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Built {
+    /// The size of its sandboxes, unless they ask for another.
+    pub cpus: u32,
+    pub memory_mib: u32,
+    /// These ran at the end of the build. A build on top of it runs them again.
+    pub start_command: Option<String>,
+    pub ready_command: Option<String>,
 }
 
 /// How a disk beyond the root is mounted.

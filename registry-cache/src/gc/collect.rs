@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::SystemTime;
 
+use super::build_cache::Expired;
 use super::census::Census;
 use super::mark::Marker;
 use super::repack::{Remainder, repack};
@@ -43,7 +44,9 @@ struct Run<'a> {
 impl Run<'_> {
     async fn rehearse(&mut self) -> Result<(), CollectError> {
         let call = roll::call_aside(self.store).await?;
-        let mut census = self.mark(call).await?.census.into_inner();
+        let expired = Expired::find(self.store, self.options.keep_build_cache).await?;
+        self.report.build_cache = expired.amount;
+        let mut census = self.mark(call, expired.keys).await?.census.into_inner();
         let sparse: Vec<_> = census.sparse_packs().map(|(id, it)| (id, it.size, it.dead_bytes())).collect();
         for (id, size, dead_bytes) in sparse {
             self.report.packs_rewritten += 1;
@@ -56,9 +59,12 @@ impl Run<'_> {
     }
 
     async fn all_rounds(&mut self, turn: &Turn) -> Result<(), CollectError> {
+        let expired = Expired::find(self.store, self.options.keep_build_cache).await?;
+        expired.delete(self.store).await?;
+        self.report.build_cache = expired.amount;
         loop {
             let call = turn.change(State::call_again).await?.call;
-            let mut marker = self.mark(call).await?;
+            let mut marker = self.mark(call, HashSet::new()).await?;
             let has_work = {
                 let census = marker.census.get_mut();
                 census.garbage().next().is_some() || census.sparse_packs().next().is_some()
@@ -76,10 +82,11 @@ impl Run<'_> {
     }
 
     /// The first marking. It only proposes, so it need not be exact.
-    async fn mark(&mut self, call: u64) -> Result<Marker, CollectError> {
+    async fn mark(&mut self, call: u64, ignored: HashSet<String>) -> Result<Marker, CollectError> {
         let roots = self.roll(call).await?;
         self.options.report(Stage::Marking);
         let mut marker = Marker::new(self.store, Census::take(self.store).await?);
+        marker.ignored = ignored;
         marker.mark_named().await?;
         marker.mark_held(roots).await?;
         marker.discount_indexes().await?;

@@ -2,6 +2,8 @@
 //!
 //! Marks only accumulate, so a second marking reads just what has changed since the first.
 
+use std::collections::HashSet;
+
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 use parking_lot::Mutex;
 
@@ -15,6 +17,8 @@ pub struct Marker {
     store: Store,
     catalogue: Catalogue,
     pub census: Mutex<Census>,
+    /// The keys of roots that a dry run takes for gone.
+    pub ignored: HashSet<String>,
     /// The fingerprints of the names that have been followed, ascending.
     followed: Vec<u64>,
 }
@@ -31,15 +35,23 @@ enum Absence {
 impl Marker {
     pub fn new(store: &Store, census: Census) -> Self {
         let catalogue = Catalogue::new(store.clone());
-        Self { store: store.clone(), catalogue, census: census.into(), followed: Vec::new() }
+        Self {
+            store: store.clone(),
+            catalogue,
+            census: census.into(),
+            ignored: HashSet::new(),
+            followed: Vec::new(),
+        }
     }
 
-    /// Marks from each name, checkpoint, sandbox and blank that it has not followed in its present form.
+    /// Marks from each name, checkpoint, sandbox, blank and build step that it has not followed in its present form.
     pub async fn mark_named(&mut self) -> Result<(), CollectError> {
         let mut followed = Vec::new();
         let new = self.catalogue.root_objects().map_err(CollectError::from).try_filter(|root| {
             followed.push(root.fingerprint);
-            future::ready(self.followed.binary_search(&root.fingerprint).is_err())
+            future::ready(
+                self.followed.binary_search(&root.fingerprint).is_err() && !self.ignored.contains(&root.key),
+            )
         });
         let this = &*self;
         let follow = |key: String| async move {

@@ -20,6 +20,7 @@
 //! the writer, or a deletion, whose IDs are then retired.
 
 mod admission;
+mod build_cache;
 mod card;
 mod census;
 mod collect;
@@ -44,7 +45,7 @@ pub(crate) use holds::{Generation, Holds, PackHolds, Sighting};
 pub(crate) use member::Member;
 pub use member::Membership;
 pub use object::Object;
-pub use report::{Amount, CollectError, DEFAULT_GRACE, Options, Report, Stage};
+pub use report::{Amount, CollectError, DEFAULT_GRACE, DEFAULT_KEEP_BUILD_CACHE, Options, Report, Stage};
 pub use roll::fence;
 pub(crate) use state::State;
 

@@ -11,6 +11,7 @@ use super::{Object, Pace};
 use crate::{Error, MemberId};
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(120);
+pub const DEFAULT_KEEP_BUILD_CACHE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Options {
     /// Only find out what would go.
@@ -19,6 +20,8 @@ pub struct Options {
     pub grace: Duration,
     /// Do nothing if a collection finished less than this long ago.
     pub unless_within: Option<Duration>,
+    /// How long a cached build step or an uploaded context stays after its last use.
+    pub keep_build_cache: Duration,
     pub pace: Pace,
     pub on_stage: Box<dyn Fn(Stage) + Send + Sync>,
 }
@@ -26,7 +29,14 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (pace, on_stage) = (Pace::default(), Box::new(drop));
-        Self { dry_run: false, grace: DEFAULT_GRACE, unless_within: None, pace, on_stage }
+        Self {
+            dry_run: false,
+            grace: DEFAULT_GRACE,
+            unless_within: None,
+            keep_build_cache: DEFAULT_KEEP_BUILD_CACHE,
+            pace,
+            on_stage,
+        }
     }
 }
 
@@ -70,6 +80,8 @@ pub struct Report {
     pub packs: Amount,
     /// Hooks, kept conversions and start-up records.
     pub hints: Amount,
+    /// Contexts, and the records of cached steps.
+    pub build_cache: Amount,
     pub abandoned_uploads: Amount,
     pub packs_rewritten: u64,
     /// The size of the packs that took their place. In a dry run it is an estimate.
@@ -85,7 +97,8 @@ pub struct Report {
 
 impl Report {
     pub fn bytes_freed(&self) -> u64 {
-        let amounts = [self.snapshots, self.layers, self.packs, self.hints, self.abandoned_uploads];
+        let amounts =
+            [self.snapshots, self.layers, self.packs, self.hints, self.build_cache, self.abandoned_uploads];
         amounts.iter().map(|amount| amount.bytes).sum::<u64>().saturating_sub(self.bytes_rewritten)
     }
 

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use crate::gc::Object;
-use crate::{ChunkHash, LayerId, MemberId, Name, PackId, SnapshotId};
+use crate::{BuildId, ChunkHash, ContextId, LayerId, MemberId, Name, PackId, SnapshotId};
 
 pub const PACKS: &str = "packs";
 pub const HOOKS: &str = "hooks";
@@ -22,6 +22,10 @@ pub const BLANKS: &str = "blanks";
 pub const NAMES: &str = "names";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const SANDBOXES: &str = "sandboxes";
+pub const TEMPLATES: &str = "templates";
+pub const BUILDS: &str = "builds";
+pub const STEPS: &str = "steps";
+pub const CONTEXTS: &str = "contexts";
 /// All that aenv puts at the top of a store.
 pub const FOLDERS: &[&str] = &[
     PACKS,
@@ -37,6 +41,10 @@ pub const FOLDERS: &[&str] = &[
     NAMES,
     CHECKPOINTS,
     SANDBOXES,
+    TEMPLATES,
+    BUILDS,
+    STEPS,
+    CONTEXTS,
     "gc",
 ];
 
@@ -139,6 +147,36 @@ pub fn blank(key: &str) -> String {
     spread(BLANKS, blake3::hash(key.as_bytes()))
 }
 
+pub fn step(key: &str) -> String {
+    spread(STEPS, blake3::hash(key.as_bytes()))
+}
+
+pub fn context(id: ContextId) -> String {
+    spread(CONTEXTS, id)
+}
+
+pub fn context_part(id: ContextId, upload: PackId, number: u32) -> String {
+    format!("{}.{upload}.{number}", context(id))
+}
+
+pub fn build(id: BuildId) -> String {
+    spread(BUILDS, hex::encode(id.0))
+}
+
+pub fn build_log(id: BuildId) -> String {
+    build(id) + ".log"
+}
+
+/// A repository's folder among the names or the templates.
+pub fn repository(kind: &str, repository: &str) -> String {
+    format!("{kind}/{repository}/").replace(':', "!")
+}
+
+/// Laid out as a name is, so that both list in one order.
+pub fn template(name: &str) -> String {
+    repository(TEMPLATES, name) + "!record"
+}
+
 /// `host:5000/app:v1` becomes `names/host!5000/app/!v1`. No name contains `!`, which is safe in S3 keys.
 pub fn name(name: &Name) -> String {
     format!("{NAMES}/{}/:{}", name.repository(), name.version()).replace(':', "!")
@@ -161,7 +199,11 @@ pub fn describe_root(key: &str) -> String {
 
 /// The inverse of [`name`].
 pub fn parse_name(key: &str) -> Option<Name> {
-    let unescaped = key.strip_prefix(NAMES)?.strip_prefix('/')?.replace('!', ":");
+    parse_name_in(NAMES, key)
+}
+
+pub fn parse_name_in(kind: &str, key: &str) -> Option<Name> {
+    let unescaped = key.strip_prefix(kind)?.strip_prefix('/')?.replace('!', ":");
     let (repository, version) = unescaped.rsplit_once("/:")?;
     let separator = if version.contains(':') { '@' } else { ':' };
     format!("{repository}{separator}{version}").parse().ok()

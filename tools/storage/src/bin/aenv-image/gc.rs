@@ -21,6 +21,9 @@ pub struct Arguments {
     /// How long an import may be silent before it is given up [default: 2m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     grace: Option<Duration>,
+    /// How long cached build steps and uploaded contexts stay after their last use [default: 7d]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    keep_build_cache: Option<Duration>,
     /// First give up a node that is gone for good, with whatever only it needs
     #[arg(long, value_name = "ID", conflicts_with = "dry_run")]
     fence: Vec<MemberId>,
@@ -33,7 +36,7 @@ pub struct Arguments {
 }
 
 pub async fn run(store: &Store, arguments: Arguments) -> Result<Report> {
-    let Arguments { dry_run, grace, fence, unless_within, members } = arguments;
+    let Arguments { dry_run, grace, keep_build_cache, fence, unless_within, members } = arguments;
     if members {
         return list_members(store).await;
     }
@@ -45,7 +48,15 @@ pub async fn run(store: &Store, arguments: Arguments) -> Result<Report> {
         );
     }
     let grace = grace.unwrap_or(gc::DEFAULT_GRACE);
-    let options = Options { dry_run, grace, unless_within, on_stage: Box::new(tell), ..Options::default() };
+    let keep_build_cache = keep_build_cache.unwrap_or(gc::DEFAULT_KEEP_BUILD_CACHE);
+    let options = Options {
+        dry_run,
+        grace,
+        keep_build_cache,
+        unless_within,
+        on_stage: Box::new(tell),
+        ..Options::default()
+    };
     let started = SystemTime::now();
     let Some(mut report) = gc::collect(store, &options).await? else {
         return Ok(Report {
@@ -73,6 +84,7 @@ pub async fn run(store: &Store, arguments: Arguments) -> Result<Report> {
             format!("{} (into {})", report.packs_rewritten, size(report.bytes_rewritten)),
         ),
         ("hints", amount(report.hints)),
+        ("build cache", amount(report.build_cache)),
         ("abandoned uploads", amount(report.abandoned_uploads)),
     ];
     fields.extend(
