@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from e2b import CommandExitException, Sandbox
+from e2b import CommandExitException, Sandbox, Template
 
 from support import eventually
 from support.node import Node
@@ -145,3 +145,9 @@ def test_the_default_uplink_is_the_servers_own_namespace_even_beside_docker(shar
         finally:
             run("aenv-server", "reset")
         assert host.run("iptables", "--list-rules") == before
+
+
+def test_a_build_reaches_what_a_sandbox_does(node):
+    steps = f"curl -s one.test > fetched && ! curl -s --max-time 100 {PRIVATE}"
+    Template.build(Template().from_template("base").run_cmd(steps), "fetching")
+    assert Sandbox.create("fetching").files.read("fetched") == f"{ONE} saw {NODE}"

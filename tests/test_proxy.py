@@ -144,6 +144,11 @@ sandbox = e2b.Sandbox.connect(sys.argv[1])
 sandbox.files.write("note", "over TLS")
 print(sandbox.commands.run("cat note").stdout, urllib.request.urlopen(sandbox.download_url("note")).read())
 """
+BUILD = """
+from e2b import Template
+Template.build(Template(file_context_path=".").from_template("base").copy("ca.pem", "ca.pem"), "over-tls")
+print(Template.delete("over-tls"))
+"""
 
 
 def test_the_sdk_with_only_a_domain(shared_node, fallback, tmp_path):
@@ -176,3 +181,4 @@ def test_the_sdk_with_only_a_domain(shared_node, fallback, tmp_path):
         with socket.create_connection(("127.0.0.1", port)):  # A silent client holds nobody up.
             sandbox_id = python("", CREATE)
         assert python(f"49983-{sandbox_id}.aenv.test", USE, sandbox_id) == "over TLS b'over TLS'"
+        assert python("", BUILD) == "True"

@@ -21,6 +21,12 @@ impl KeyPolicy {
         matches!(self, Self::Only(_)) && self.accepts(text)
     }
 
+    /// What only a server with this key can make, on any node.
+    pub fn sign(&self, message: &str) -> String {
+        let key = if let Self::Only(key) = self { key.as_bytes() } else { b"" };
+        blake3::keyed_hash(&blake3::derive_key("aenv signed URL 1", key), message.as_bytes()).to_string()
+    }
+
     pub fn accepts(&self, offered: &[u8]) -> bool {
         match self {
             Self::Any => true,

@@ -22,6 +22,10 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 const CONCURRENT_HANDSHAKES: usize = 1024;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(60);
 
+/// An extension of the requests that came this way.
+#[derive(Clone)]
+pub struct OverTls;
+
 pub struct TlsListener {
     settings: Tls,
     tcp: TcpListener,

@@ -35,6 +35,7 @@ pub struct Values {
     pub size_key: Option<String>,
     pub sizes: Option<Vec<String>>,
     pub on_timeout: Option<TimeoutChoice>,
+    pub bare_builds: Option<bool>,
 }
 
 #[derive(Clone, Deserialize)]

@@ -71,6 +71,9 @@ pub struct ServingArgs {
     /// What becomes of a sandbox at its timeout, unless its create says [default: kill]
     #[arg(long, global = true, env = "AENV_ON_TIMEOUT")]
     on_timeout: Option<TimeoutChoice>,
+    /// Give built templates neither the account `user` nor sudo, curl, git and CA certificates [default: false]
+    #[arg(long, global = true, env = "AENV_BARE_BUILDS", value_name = "BOOL")]
+    bare_builds: Option<bool>,
 }
 
 #[derive(Clone)]
@@ -86,6 +89,7 @@ pub struct Serving {
     pub size_key: Option<String>,
     pub sizes: BTreeMap<String, NamedSize>,
     pub on_timeout: TimeoutChoice,
+    pub bare_builds: bool,
 }
 
 #[derive(Clone)]
@@ -135,6 +139,7 @@ impl ServingArgs {
             size_key,
             sizes: sizes.into_iter().map(parse_size).collect::<Result<_, _>>()?,
             on_timeout: self.on_timeout.or(file.on_timeout).unwrap_or_default(),
+            bare_builds: self.bare_builds.or(file.bare_builds).unwrap_or_default(),
         })
     }
 }

@@ -1,6 +1,7 @@
 """Small images, made entry by entry."""
 
 import io
+import shutil
 import subprocess
 import tarfile
 
@@ -12,6 +13,14 @@ def debian_python():
     layout = ROOT / "target/images/debian-python"
     subprocess.run([ROOT / "scripts/debian-oci", layout], check=True)
     return layout
+
+
+def debian_python_with(folder, layer, *config):
+    """Returns the source of that image with one more layer, which is a tar, and with `umoci config`'s flags."""
+    image = f"{shutil.copytree(debian_python(), folder / 'layout')}:latest"
+    subprocess.run(["umoci", "raw", "add-layer", "--image", image, layer], check=True)
+    subprocess.run(["umoci", "config", "--image", image, *config], check=True)
+    return f"oci:{image}"
 
 
 def entry(name, content=b"", **fields):

@@ -15,6 +15,7 @@ mod requests;
 mod responses;
 mod sandboxes;
 mod snapshots;
+mod templates;
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get};
+use axum::routing::get;
 use tokio::sync::Semaphore;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -59,6 +60,7 @@ const API_ROOTS: [&str; 14] = [
 pub struct Api {
     serving: Serving,
     imports: Arc<Imports>,
+    builder: Arc<aenv_builder::Builder>,
     sandboxes: Arc<Sandboxes>,
     keys: KeyPolicy,
     /// What clients build a sandbox's host names from. Without one they would use E2B's.
@@ -79,9 +81,11 @@ pub fn router(
 ) -> Router {
     let host_memory_mib =
         nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
+    let imports = Imports::new(settings.clone(), server.serving.registries.clone());
     let api = Arc::new(Api {
         serving: server.serving.clone(),
-        imports: Imports::new(settings.clone(), server.serving.registries.clone()),
+        builder: sandboxes.builder(imports.clone()),
+        imports,
         sandboxes,
         keys,
         domain: server.serving.domain.clone().unwrap_or_else(|| format!("localhost:{port}")),
@@ -91,10 +95,9 @@ pub fn router(
         warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
     let (keyed, keyed_paths) = keyed_routes().split_for_parts();
-    let (open, open_paths) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
+    let (open, open_paths) = templates::open_routes().routes(routes!(health)).split_for_parts();
     let document = axum::Json(openapi::document(&keyed_paths, &open_paths));
     let control = keyed
-        .route("/templates/{reference}", delete(snapshots::delete).fallback(unknown_route))
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(api.clone(), repeats::answer_once))
@@ -134,6 +137,7 @@ fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(snapshots::info, snapshots::delete))
         .routes(routes!(pull::pull))
         .merge(cache::routes())
+        .merge(templates::routes())
 }
 
 /// Whether the server answers

@@ -109,7 +109,7 @@ pub fn state_name(record: &Record) -> &'static str {
 impl Summary {
     fn new(record: &Record) -> Self {
         Self {
-            template_id: record.spec.template_id.to_string(),
+            template_id: record.spec.shown_template_id(),
             sandbox_id: record.id.clone(),
             client_id: "aenv",
             envd_version: aenv_vmm::E2B_VERSION,

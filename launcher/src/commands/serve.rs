@@ -19,7 +19,7 @@ use crate::host::{self, GuestImage};
 use crate::key::{self, KeyPolicy};
 use crate::node::{Means, Node};
 use crate::sandbox::{Sandboxes, blank};
-use crate::tls::TlsListener;
+use crate::tls::{OverTls, TlsListener};
 use crate::{api, collection, memory, uplink};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -65,7 +65,10 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let router = api::router(settings, server, sandboxes, key_policy(settings, server, dev)?, address.port());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
-    let secure = OptionFuture::from(tls.map(|listener| axum::serve(listener, router.clone()).into_future()));
+    let secure =
+        OptionFuture::from(tls.map(|listener| {
+            axum::serve(listener, router.clone().layer(axum::Extension(OverTls))).into_future()
+        }));
     tokio::select! {
         Some(served) = secure => served?,
         served = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => served?,

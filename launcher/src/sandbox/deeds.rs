@@ -34,6 +34,10 @@ impl Deeds {
         Self { catalogue, me }
     }
 
+    pub fn node(&self) -> aenv_registry_cache::MemberId {
+        self.me.node
+    }
+
     pub fn boot(&self) -> &str {
         &self.me.boot
     }

@@ -1,6 +1,7 @@
 //! The node's sandboxes: creating them, finding them, and removing what is left of them.
 
 pub mod blank;
+mod builds;
 mod checkpoints;
 pub mod deeds;
 mod handle;

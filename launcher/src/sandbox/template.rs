@@ -1,6 +1,7 @@
 //! What a name means to the launcher, and what starting it takes.
 
-use aenv_registry_cache::{Checkpoint, Drive, RunConfig, Snapshot, SnapshotId};
+use aenv_registry_cache::Error::UnknownName;
+use aenv_registry_cache::{BuildId, Checkpoint, Drive, Name, RunConfig, Snapshot, SnapshotId};
 use aenv_vmm::{MAX_DRIVES, Shape};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,23 @@ impl From<Snapshot> for Template {
     fn from(Snapshot { id, parent, disks, config, memory, checkpoint }: Snapshot) -> Self {
         let disk_size = disks.first().map_or(0, |disk| disk.size);
         Self { id, parent, disk_size, config, machine: memory.map(|memory| memory.machine), checkpoint }
+    }
+}
+
+impl Template {
+    /// The size of its sandboxes, unless they ask for another.
+    pub fn usual_shape(&self) -> Shape {
+        let built = self.config.built.as_ref().map(|it| Shape { cpus: it.cpus, memory_mib: it.memory_mib });
+        self.machine.as_ref().and_then(Description::shape_in).or(built).unwrap_or_default()
+    }
+}
+
+impl Spec {
+    /// As clients see it: a built template's name, as its build was told, or else the snapshot's ID.
+    pub fn shown_template_id(&self) -> String {
+        let is_named = self.config.built.is_some() && self.template.parse::<SnapshotId>().is_err();
+        let name = self.template.parse::<Name>().ok().filter(|_| is_named);
+        name.map_or_else(|| self.template_id.to_string(), |name| name.repository().into())
     }
 }
 
@@ -68,20 +86,27 @@ pub struct DriveWish {
 impl Sandboxes {
     /// This node's checkpoints that are not in the store yet come first.
     pub async fn template(&self, reference: &str) -> Result<Template> {
-        match self.checkpoints.pending(reference) {
-            Some(template) => Ok(template),
-            None => Ok(self.node.catalogue.resolve(reference).await?.into()),
+        if let Some(template) = self.checkpoints.pending(reference) {
+            return Ok(template);
+        }
+        let (catalogue, tag) = (&self.node.catalogue, reference.rsplit_once(':').map(|(_, tag)| tag.parse()));
+        match (catalogue.resolve(reference).await, tag) {
+            // What no build made is listed as a build whose ID has its snapshot's bytes.
+            (Err(unknown @ UnknownName(_)), Some(Ok(BuildId(id)))) => {
+                Ok(catalogue.resolve(&SnapshotId(id).to_string()).await.or(Err(unknown))?.into())
+            }
+            (found, _) => Ok(found?.into()),
         }
     }
 
     pub(super) async fn resolve(&self, wish: Wish) -> Result<(Spec, Origin)> {
         let Wish { template, content, size, drives, mut terms } = wish;
-        let Template { id, disk_size, mut config, machine, checkpoint, .. } =
-            self.template(&template).await?;
+        let found = self.template(&template).await?;
+        let usual = found.usual_shape();
+        let Template { id, disk_size, mut config, machine, checkpoint, .. } = found;
         if disk_size == 0 {
             return Err(Error::Invalid(format!("{template} has no disk")));
         }
-        let usual = machine.as_ref().and_then(Description::shape_in).unwrap_or_default();
         let shape = size.shape(usual);
         if let Some(wanted) =
             size.disk_bytes.filter(|&wanted| wanted != config.disk_limit.unwrap_or(disk_size))

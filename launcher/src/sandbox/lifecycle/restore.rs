@@ -201,7 +201,7 @@ fn identity(id: &str, token: &str, spec: &Spec, origin: &Origin) -> Init {
     Init {
         access_token: token.into(),
         sandbox_id: id.into(),
-        template_id: spec.template_id.to_string(),
+        template_id: spec.shown_template_id(),
         hostname: id.into(),
         image_env: spec.config.env.clone(),
         env: spec.terms.env.clone(),
