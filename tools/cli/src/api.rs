@@ -195,7 +195,7 @@ impl Api {
     }
 
     /// The items as the server gave them.
-    async fn all_pages(&self, path: &str, sandbox: Option<&str>) -> Result<Vec<Value>> {
+    pub async fn all_pages(&self, path: &str, sandbox: Option<&str>) -> Result<Vec<Value>> {
         let (mut items, mut token) = (Vec::new(), None);
         loop {
             let request = self
@@ -239,7 +239,7 @@ impl Api {
         Err(Refusal { status, message }.into())
     }
 
-    fn control(&self, method: Method, path: &str) -> RequestBuilder {
+    pub fn control(&self, method: Method, path: &str) -> RequestBuilder {
         self.request(method, path).header("X-API-Key", &self.key).timeout(REQUEST_TIMEOUT)
     }
 
@@ -248,7 +248,7 @@ impl Api {
         Ok(self.control(method, &format!("/sandboxes/{id}{action}")))
     }
 
-    async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+    pub async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         response.json().await.with_context(|| format!("{} did not answer as an aenv server does", self.url))
     }
 }

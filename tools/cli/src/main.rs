@@ -2,6 +2,7 @@
 
 mod api;
 mod auth;
+mod build;
 mod credentials;
 mod envd;
 mod forward;
@@ -11,6 +12,7 @@ mod pull;
 mod session;
 mod snapshot;
 mod start;
+mod template;
 mod terminal;
 mod transfer;
 
@@ -59,7 +61,14 @@ enum Command {
         /// What to call it [default: the reference]
         #[arg(long)]
         name: Option<String>,
+        #[command(flatten)]
+        finish: template::Finish,
     },
+    /// Build a template from a Dockerfile, and print its name
+    Build(build::Arguments),
+    /// List and delete templates
+    #[command(subcommand)]
+    Template(template::Command),
     /// Start a sandbox from a template, image or snapshot, and open a shell in it. It pauses at its timeout
     Start {
         #[command(flatten)]
@@ -233,7 +242,16 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
     }
     match command {
         Command::Auth { url, api_key } => auth::run(url, api_key).await?,
-        Command::Pull { reference, name } => pull::run(&api()?, &reference, name.as_deref(), json).await?,
+        Command::Pull { reference, name, finish } => {
+            pull::run(&api()?, &reference, name.as_deref(), &finish, json).await?
+        }
+        Command::Build(arguments) => build::run(&api()?, arguments, json).await?,
+        Command::Template(template::Command::List { name }) => {
+            template::list(&api()?, name.as_deref(), json).await?
+        }
+        Command::Template(template::Command::Delete { names: ids }) => {
+            return for_each(&api()?, Ids { ids }, template::delete).await;
+        }
         Command::Start { wish, detach, source, lifetime } => {
             let (api, cold) = (api()?, wish.cold);
             let spinner = indicatif::ProgressBar::new_spinner().with_message("Starting");
