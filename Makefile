@@ -8,13 +8,13 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 AS_ROOT := scripts/as-root
 VENV := target/venv
 PYTEST := $(VENV)/bin/pytest tests -ra -p no:cacheprovider
-SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' scripts tests)
+SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scripts tests launcher)
 
 # The server takes any key only where no other machine can reach it.
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
-.PHONY: test-images-long test-gc-long bench-import bench-starts bench-scale
+.PHONY: test-harnesses test-images-long test-gc-long bench-import bench-starts bench-scale
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -53,10 +53,14 @@ test: needs-test assets $(VENV)/tests.installed
 	scripts/install-clients target/clients
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) -m 'not long' $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) -m 'not long and not harness' $(PYTEST_FLAGS)
 
 test-long: needs-test assets $(VENV)/tests.installed
 	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
+
+test-harnesses: needs-test assets $(VENV)/tests.installed
+	scripts/install-clients target/clients harnesses
+	$(AS_ROOT) $(PYTEST) -m harness $(PYTEST_FLAGS)
 
 test-lab: needs-lab assets $(VENV)/tests.installed
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-5400} $(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab $(PYTEST_FLAGS)
