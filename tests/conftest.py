@@ -6,6 +6,7 @@ import os
 import pytest
 from e2b import Sandbox
 
+from support import PATHS
 from support.node import Node
 
 
@@ -36,7 +37,7 @@ def settings_for(path, host):
     return {}
 
 
-@pytest.fixture(scope="session", params=["fallback", pytest.param("production", marks=pytest.mark.lab)])
+@pytest.fixture(scope="session", params=PATHS)
 def path(request, host):
     """Each of the two ways to run: QEMU on FUSE, and Firecracker on ublk. Gives its name and its settings."""
     return request.param, settings_for(request.param, host)
@@ -48,17 +49,28 @@ def fallback(host):
     return settings_for("fallback", host)
 
 
-@pytest.fixture(scope="session")
-def shared_node(fallback):
-    with Node(**fallback) as node:
+def serving(settings):
+    with Node(**settings) as node:
         node.run("aenv-server", "setup")
         node.start().await_blank()
         yield node
 
 
+@pytest.fixture(scope="session")
+def shared_node(fallback):
+    yield from serving(fallback)
+
+
+@pytest.fixture(scope="session")
+def production_node(host):
+    yield from serving(settings_for("production", host))
+
+
 @pytest.fixture
-def node(shared_node):
+def node(request):
     """A running server with the template `base`. Whatever the test leaves is killed, and must then be gone."""
+    is_production = getattr(request, "param", None) == "production"
+    shared_node = request.getfixturevalue("production_node" if is_production else "shared_node")
     yield shared_node.for_sdk()
     while leftovers := shared_node.http.get("/v2/sandboxes").json():
         for leftover in leftovers:

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxNotFoundException, SandboxQuery, SandboxState
 
-from support import eventually
+from support import eventually, on_both_vmms
 
 
 def seconds_left(sandbox):
@@ -73,6 +73,7 @@ def test_a_timeout_can_be_set_and_connect_only_extends_it(sandbox):
     assert sandbox.kill() is False
 
 
+@on_both_vmms
 def test_every_write_survives_pauses_also_those_at_the_timeout(node):
     sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     for turn in range(3):
@@ -99,6 +100,7 @@ def test_a_paused_sandbox_can_be_forked_and_killed(node, sandbox):
     assert child.files.read("past") == "shared"
 
 
+@on_both_vmms
 def test_racing_calls_leave_the_state_that_the_api_reports(node, sandbox):
     sandbox.files.write("kept", "yes")
     routes = [f"/sandboxes/{sandbox.sandbox_id}/{verb}" for verb in ["pause", "connect"] * 6]

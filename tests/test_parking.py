@@ -4,7 +4,7 @@ import time
 
 from e2b import RateLimitException, Sandbox, SandboxState
 
-from support import PATIENT, eventually
+from support import PATIENT, eventually, on_both_vmms
 from support.node import Node
 
 
@@ -17,6 +17,7 @@ def create(node, **fields):
     return Sandbox.connect(created.json()["sandboxID"])
 
 
+@on_both_vmms
 def test_an_idle_sandbox_is_parked_unnoticed_and_one_with_a_detached_job_is_not(node):
     idle, busy = create(node, parkSeconds=1), create(node, parkSeconds=1)
     busy.commands.run("setsid sh -c 'until [ -e stop ]; do sleep 1; done' >/dev/null 2>&1 &")

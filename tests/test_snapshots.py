@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from e2b import Sandbox, SandboxState
 
-from support import MIB, PATIENT, eventually
+from support import MIB, PATIENT, eventually, on_both_vmms
 from support.node import Node
 
 WHERE = ["/dev/shm/note", "/home/user/note"]
@@ -77,6 +77,7 @@ def test_a_snapshot_is_a_template_at_once_and_outlives_its_sandbox_and_parent(no
     assert listed(node) == []
 
 
+@on_both_vmms
 def test_a_disk_only_snapshot_is_clean_and_whole_and_leaves_out_free_blocks(node, sandbox):
     sandbox.commands.run("head -c 24M /dev/urandom >gone; sync; rm gone; head -c 1M /dev/urandom >unsynced")
     write(sandbox, "kept")
@@ -133,6 +134,7 @@ def test_a_rollback_keeps_the_id_and_a_failed_one_loses_nothing(node, sandbox):
     node.run("aenv", "snapshot", "delete", then, of_child)
 
 
+@on_both_vmms
 def test_a_pause_whose_capture_fails_is_really_paused_and_can_really_run_again(node, sandbox):
     route, captures = f"/sandboxes/{sandbox.sandbox_id}", node.home / "blockd/captures"
     ticks = "cat /dev/shm/ticks | wc -l"

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_blockd_client::{Capture, MachineState, OnFault, Refusal};
+use aenv_blockd_client::{Capture, GuestProcess, MachineState, OnFault, Refusal};
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId};
-use aenv_snapshotter::{Delta, Layers, LayersRecord, copy_private_pages};
+use aenv_snapshotter::{Delta, Layers, LayersRecord, ProcessMemory, copy_changed_pages};
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
@@ -107,9 +107,11 @@ impl Daemon {
                 .memory
                 .as_ref()
                 .ok_or_else(|| Error::BadRequest("no memory is attached".into()))?;
-            if let Some(pid) = request.from_process {
+            if let Some(GuestProcess { pid, regions, layout }) = request.from_process.clone() {
                 let (inode, sink) = (served.file.device.number, served.sink.clone());
-                blocking(move || Ok(copy_private_pages(pid, inode, &sink.volume)?)).await?;
+                let source = ProcessMemory { pid, regions, inode, layout };
+                let copied = blocking(move || Ok(copy_changed_pages(&source, &sink.volume)?)).await?;
+                tracing::info!(%id, copied.bytes_read, copied.bytes_written, "took a guest's memory");
             }
             devices.push(served.sink.clone());
         }

@@ -12,6 +12,7 @@ mod attach;
 mod attachment;
 mod cache;
 mod capture;
+mod cooling;
 mod daemon;
 mod device;
 mod error;

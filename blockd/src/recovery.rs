@@ -82,6 +82,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     // Last, since a request for a file that is not back yet would get an error.
     daemon.fuse.serve()?;
     tokio::spawn(daemon.clone().collect_deltas());
+    tokio::spawn(daemon.clone().keep_host_cache_small());
     tokio::spawn(daemon.clone().keep_records());
     tokio::spawn(daemon.clone().give_way_when_full());
     Ok(daemon)

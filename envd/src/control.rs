@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use aenv_envd_control::{
-    Activity, Call, Failure, FailureKind, HOST_ADDRESS, MAX_REQUEST_BYTES, Reply, Report, Request, VERSION,
+    Activity, Call, Failure, FailureKind, HOST_ADDRESS, Layout, MAX_REQUEST_BYTES, Reply, Report, Request,
+    VERSION,
 };
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -19,6 +20,7 @@ struct Controlled {
     machine: Mutex<Machine>,
     packets: Mutex<PacketCounter>,
     agent: Agent,
+    layout: Option<Layout>,
 }
 
 pub async fn serve(
@@ -27,7 +29,8 @@ pub async fn serve(
     packets: PacketCounter,
     agent: Agent,
 ) -> Infallible {
-    let controlled = Arc::new(Controlled { machine: machine.into(), packets: packets.into(), agent });
+    let layout = guest::layout();
+    let controlled = Arc::new(Controlled { machine: machine.into(), packets: packets.into(), agent, layout });
     loop {
         let (stream, peer) = accept(&listener).await;
         if peer.ip() == HOST_ADDRESS {
@@ -51,7 +54,7 @@ async fn answer(mut stream: TcpStream, controlled: Arc<Controlled>) -> std::io::
         Err(error) => Err(unsupported(format!("malformed request: {error}"))),
     };
     let reply = outcome.unwrap_or_else(|failure| Reply { failure: Some(failure), ..Reply::default() });
-    let mut reply = serde_json::to_vec(&Reply { version: VERSION, ..reply })?;
+    let mut reply = serde_json::to_vec(&Reply { version: VERSION, layout: controlled.layout, ..reply })?;
     reply.push(b'\n');
     stream.write_all(&reply).await?;
     match server {

@@ -18,7 +18,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::{Mutex, RwLock};
 
 use crate::header::{self, Header};
-use crate::{BLOCK_SIZE, DATA_START, ENTRY_SIZE, Extent, Sliceable, Target, entry};
+use crate::{BLOCK_SIZE, DATA_START, ENTRY_SIZE, Extent, Sliceable, Target, Warmth, entry};
 
 const DATA_FLAGS: u32 = header::IS_HEADER | header::IS_DATA_FILE | header::IS_SPARSE;
 const LOG_FLAGS: u32 = header::IS_HEADER;
@@ -97,6 +97,7 @@ pub struct WritableLayer {
     /// Where the next entry goes. Held while the table is changed, so that both see one order.
     log_end: Mutex<u64>,
     table: RwLock<StateTable>,
+    warmth: Warmth,
 }
 
 impl WritableLayer {
@@ -115,6 +116,7 @@ impl WritableLayer {
             disk_size,
             log_end: Mutex::new(DATA_START),
             table: RwLock::default(),
+            warmth: Warmth::default(),
         })
     }
 
@@ -142,7 +144,8 @@ impl WritableLayer {
             table.set(extent.start..extent.end(), state);
         }
         let log_end = Mutex::new(DATA_START + (entries.len() * ENTRY_SIZE) as u64);
-        Ok(Self { stem: stem.to_owned(), disk_size, data, log, log_end, table: RwLock::new(table) })
+        let (table, warmth) = (RwLock::new(table), Warmth::default());
+        Ok(Self { stem: stem.to_owned(), disk_size, data, log, log_end, table, warmth })
     }
 
     pub fn disk_size(&self) -> u64 {
@@ -156,7 +159,12 @@ impl WritableLayer {
 
     /// The states of all of `range`, as ascending runs.
     pub fn runs(&self, range: Range<u64>) -> Vec<Extent<BlockState>> {
-        self.table.read().runs(range)
+        let runs = self.table.read().runs(range);
+        // Every read of the data file starts here, whoever then makes it.
+        if runs.iter().any(|run| run.value == BlockState::Data) {
+            self.warmth.touch();
+        }
+        runs
     }
 
     /// The data file, for callers that do their own I/O at [`Self::position_of`].
@@ -170,12 +178,48 @@ impl WritableLayer {
 
     /// Reads blocks that are in the state [`BlockState::Data`].
     pub fn read(&self, offset: u64, blocks: &mut [u8]) -> Result<(), WritableError> {
+        self.warmth.touch();
         self.data.read_exact_at(blocks, Self::position_of(offset)).map_err(self.failed("read", "data"))
     }
 
     pub fn write(&self, offset: u64, blocks: &[u8]) -> Result<(), WritableError> {
-        self.data.write_all_at(blocks, Self::position_of(offset)).map_err(self.failed("write", "data"))?;
+        self.stage(offset, blocks)?;
         self.mark_written(offset..offset + blocks.len() as u64)
+    }
+
+    /// Writes blocks that a later [`Self::commit`] makes visible.
+    pub fn stage(&self, offset: u64, blocks: &[u8]) -> Result<(), WritableError> {
+        self.data.write_all_at(blocks, Self::position_of(offset)).map_err(self.failed("write", "data"))
+    }
+
+    /// Makes runs [`BlockState::Data`], as staged, or [`BlockState::Zero`], with one write for all of them.
+    pub fn commit(&self, runs: &[Extent<BlockState>]) -> Result<(), WritableError> {
+        let mut entries = Vec::with_capacity(runs.len() * ENTRY_SIZE);
+        for &Extent { start, length, value } in runs {
+            let aligned = (start | length).is_multiple_of(BLOCK_SIZE);
+            assert!(
+                aligned && start + length <= self.disk_size,
+                "{start}+{length} is not whole blocks of the disk"
+            );
+            let value = match value {
+                BlockState::Data => Target::Data(Self::position_of(start)),
+                BlockState::Zero => Target::Zero,
+                BlockState::Untouched => panic!("the log cannot say that a block is untouched"),
+            };
+            entry::encode(Extent { start, length, value }, &mut entries);
+        }
+        self.warmth.touch();
+
+        let mut log_end = self.log_end.lock();
+        if let Err(error) = self.log.write_all_at(&entries, *log_end) {
+            // Entries that did fit would otherwise be replayed after later, shorter records.
+            let _ = self.log.set_len(*log_end);
+            return Err(self.failed("write", "index")(error));
+        }
+        *log_end += entries.len() as u64;
+        let mut table = self.table.write();
+        runs.iter().for_each(|run| table.set(run.start..run.end(), run.value));
+        Ok(())
     }
 
     /// Makes blocks visible that the caller has written to the data file itself.
@@ -198,6 +242,11 @@ impl WritableLayer {
         self.log.sync_data().map_err(self.failed("sync", "index"))
     }
 
+    /// See [`Warmth::cool`].
+    pub fn cool(&self) {
+        self.warmth.cool(&self.data);
+    }
+
     /// Removes both files. Whoever still holds the layer can go on reading it.
     pub fn unlink(&self) -> Result<(), WritableError> {
         ["index", "data"].into_iter().try_for_each(|extension| {
@@ -206,27 +255,10 @@ impl WritableLayer {
     }
 
     fn record(&self, range: Range<u64>, state: BlockState) -> Result<(), WritableError> {
-        let aligned = (range.start | range.end).is_multiple_of(BLOCK_SIZE);
-        assert!(aligned && range.end <= self.disk_size, "{range:?} is not whole blocks of the disk");
         if self.runs(range.clone()).iter().all(|run| run.value == state) {
             return Ok(());
         }
-        let value = match state {
-            BlockState::Data => Target::Data(Self::position_of(range.start)),
-            _ => Target::Zero,
-        };
-        let mut entries = Vec::with_capacity(ENTRY_SIZE);
-        entry::encode(Extent { start: range.start, length: range.end - range.start, value }, &mut entries);
-
-        let mut log_end = self.log_end.lock();
-        if let Err(error) = self.log.write_all_at(&entries, *log_end) {
-            // Entries that did fit would otherwise be replayed after later, shorter records.
-            let _ = self.log.set_len(*log_end);
-            return Err(self.failed("write", "index")(error));
-        }
-        *log_end += entries.len() as u64;
-        self.table.write().set(range, state);
-        Ok(())
+        self.commit(&[Extent { start: range.start, length: range.end - range.start, value: state }])
     }
 
     fn failed(&self, action: &'static str, extension: &str) -> impl FnOnce(io::Error) -> WritableError {

@@ -121,6 +121,12 @@ impl Scratch {
         File::open(&self.folder).and_then(|folder| folder.sync_all()).map_err(Error::io(&self.folder))
     }
 
+    /// Ends a round; see [`Warmth::cool`](aenv_overlaybd::Warmth::cool). It blocks.
+    pub fn cool(&self) {
+        let deltas: Vec<_> = self.open.lock().values().cloned().collect();
+        deltas.iter().for_each(|delta| delta.layer.cool());
+    }
+
     /// The disk space of the data that is not in the store.
     pub fn unstored_bytes(&self) -> u64 {
         let deltas: Vec<_> = self.open.lock().values().cloned().collect();

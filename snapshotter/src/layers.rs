@@ -145,6 +145,13 @@ impl Layers {
         }
     }
 
+    /// False means that a range of whole blocks is zeros. It reads nothing.
+    pub fn has_data(&self, range: Range<u64>) -> bool {
+        let mut steps = Vec::new();
+        let below = self.plan_deltas(range, &mut steps);
+        !steps.is_empty() || below.into_iter().any(|range| self.base.has_data(range))
+    }
+
     /// Lists the reads that supply a range of whole blocks; what they leave out is zeros. False is a miss.
     pub(crate) fn plan(&self, range: Range<u64>, steps: &mut Vec<ReadStep>) -> bool {
         let below = self.plan_deltas(range, steps);

@@ -26,7 +26,7 @@ use std::path::PathBuf;
 pub use convert::{Content, DiskBlocks};
 pub use delta::{Delta, DeltaId, Scratch};
 pub use layers::{Layers, LayersRecord, ReadStep};
-pub use process_pages::copy_private_pages;
+pub use process_pages::{Copied, ProcessMemory, copy_changed_pages};
 pub use volume::{Volume, WriteGuard};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

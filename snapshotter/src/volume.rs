@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_overlaybd::{BLOCK_SIZE, WritableLayer};
+use aenv_overlaybd::{BLOCK_SIZE, Warmth, WritableLayer};
 use aenv_registry_cache::prefetch::{ReadAhead, Trace};
 use parking_lot::{Mutex, RwLock};
 
+use crate::process_pages::Fingerprints;
 use crate::{BLOCK, Delta, Error, Layers, ReadStep, Result};
 
 /// How many ranges of recent traffic are remembered: 256 KiB at most.
@@ -28,6 +29,9 @@ pub struct Volume {
     recent: Mutex<VecDeque<Range<u64>>>,
     read_ahead: ReadAhead,
     trace: OnceLock<Trace>,
+    warmth: Warmth,
+    /// Only of a volume that takes a guest's memory.
+    pub(crate) fingerprints: Mutex<Fingerprints>,
 }
 
 /// The writable layer, which a seal will not consider complete while this is held.
@@ -60,6 +64,8 @@ impl Volume {
             recent: Mutex::default(),
             read_ahead: ReadAhead::default(),
             trace: OnceLock::new(),
+            warmth: Warmth::default(),
+            fingerprints: Mutex::default(),
         }
     }
 
@@ -179,7 +185,13 @@ impl Volume {
         std::mem::take(&mut *self.recent.lock()).into()
     }
 
+    /// See [`Warmth::age`]. Reads and writes through a front end count as uses.
+    pub fn age(&self) -> u8 {
+        self.warmth.age()
+    }
+
     fn note(&self, range: Range<u64>) -> Range<u64> {
+        self.warmth.touch();
         let mut recent = self.recent.lock();
         match recent.back_mut() {
             Some(last) if last.end == range.start => last.end = range.end,

@@ -4,10 +4,15 @@ import socket
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 MIB = 1 << 20
 # Nothing is timed here, and everything is slow on a host that is itself emulated.
 PATIENT = {"timeout": 3600, "request_timeout": 900}
+PATHS = ["fallback", pytest.param("production", marks=pytest.mark.lab)]
+# Without it, the fixture `node` is QEMU on FUSE.
+on_both_vmms = pytest.mark.parametrize("node", PATHS, indirect=True)
 
 
 def eventually(probe, what, seconds=300):

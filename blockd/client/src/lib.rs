@@ -24,8 +24,8 @@ use tokio::time::Instant;
 
 use cache::Progress;
 pub use protocol::{
-    Attach, Attached, AttachedMemory, Capture, Fault, MachineState, MemoryCapture, MemorySource, OnFault,
-    Refusal, RefusalKind, Status, Subject,
+    Attach, Attached, AttachedMemory, Capture, Fault, GuestProcess, MachineState, MemoryCapture,
+    MemorySource, OnFault, Refusal, RefusalKind, Status, Subject,
 };
 use protocol::{Envelope, Interim, Reply, Request};
 

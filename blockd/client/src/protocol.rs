@@ -3,14 +3,16 @@
 //!
 //! Every request is safe to repeat, so a client whose blockd died simply asks again.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
+use aenv_guest_pages::Layout;
 use aenv_registry_cache::{CacheStats, Checkpoint, MemberId, RunConfig, SnapshotId, StoreStats};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Job, Progress};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The socket's name in blockd's folder.
 pub const SOCKET: &str = "socket";
 /// The longest line. A VMM's state is the largest thing said, at well under a megabyte.
@@ -151,7 +153,16 @@ pub struct MemoryCapture {
     pub machine: MachineState,
     /// A stopped process from whose private mapping of the memory file the changed pages are taken.
     /// `None` if they have been written to the sink.
-    pub from_process: Option<u32>,
+    pub from_process: Option<GuestProcess>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GuestProcess {
+    pub pid: u32,
+    /// The addresses that the memory file was mapped to, in the file's order.
+    pub regions: Vec<Range<u64>>,
+    /// With it, the pages that the guest has free are left out.
+    pub layout: Option<Layout>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

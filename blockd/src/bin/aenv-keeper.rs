@@ -14,6 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 const ABOUT: &str = "aenv-keeper holds aenv-blockd's FUSE connection open. aenv-blockd starts it.";
@@ -47,6 +48,7 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
         [b"1", b"flush", path] => File::open(OsStr::from_bytes(path)).and_then(|device| device.sync_all()),
         // Looking for a file that is gone makes the kernel drop it, and its cached pages with it.
         [b"1", b"forget", path] => fs::exists(OsStr::from_bytes(path)).map(drop),
+        [b"1", b"evict", arguments] => evict(arguments),
         [b"1", b"exit"] => {
             let _ = stream.write_all(b"ok");
             std::process::exit(0)
@@ -54,4 +56,17 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
         _ => Err(io::Error::other("the keeper does not know this request")),
     };
     stream.write_all(outcome.map_or_else(|error| error.to_string(), |()| "ok".into()).as_bytes())
+}
+
+/// The arguments read `OFFSET+LENGTH,OFFSET+LENGTH, PATH`.
+fn evict(arguments: &[u8]) -> io::Result<()> {
+    let space = arguments.iter().position(|&byte| byte == b' ').ok_or(io::ErrorKind::InvalidInput)?;
+    let file = File::open(OsStr::from_bytes(&arguments[space + 1..]))?;
+    for range in String::from_utf8_lossy(&arguments[..space]).split_terminator(',') {
+        let numbers =
+            range.split_once('+').and_then(|(offset, length)| offset.parse().ok().zip(length.parse().ok()));
+        let (offset, length) = numbers.ok_or(io::ErrorKind::InvalidInput)?;
+        posix_fadvise(&file, offset, length, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
+    }
+    Ok(())
 }

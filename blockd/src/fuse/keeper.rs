@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IoSliceMut, Read, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -77,6 +78,13 @@ impl Keeper {
     pub fn forget(&self, file: PathBuf) {
         let keeper = self.clone();
         tokio::task::spawn_blocking(move || keeper.call("forget", &file));
+    }
+
+    /// Has the host drop what it caches of these ranges of a device or a file. It does not wait for that.
+    pub fn evict(&self, path: &Path, ranges: &[Range<u64>]) {
+        let ranges: String =
+            ranges.iter().map(|range| format!("{}+{},", range.start, range.end - range.start)).collect();
+        let _ = self.send(&[b"1 evict", ranges.as_bytes(), path.as_os_str().as_bytes()].join(&b' '));
     }
 
     /// Returns once no keeper runs.

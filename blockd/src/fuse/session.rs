@@ -134,14 +134,17 @@ impl Session<'_> {
     }
 
     fn fallocate(&self, unique: u64, device: Arc<Device>, request: FallocateIn) -> Result<(), Errno> {
+        // After a success the kernel would zero its cached pages, which guests share.
+        if device.role == Role::Memory {
+            return Err(Errno::EROFS);
+        }
         let FallocateIn { offset, length, mode, .. } = request;
         let inside = length.min(device.volume.size().saturating_sub(offset));
         if inside < length && mode.cast_signed() & libc::FALLOC_FL_KEEP_SIZE == 0 {
             return Err(Errno::ENOSPC);
         }
         let zeroes = mode.cast_signed() & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0;
-        // QEMU's balloon punches holes even in a privately mapped file, and frees nothing if that fails.
-        if zeroes && inside > 0 && device.role != Role::Memory {
+        if zeroes && inside > 0 {
             self.later(unique, async move { device.zero(offset, inside).await.map(|()| Vec::new()) });
         } else {
             reply(self.fuse, unique, Ok(&[]));

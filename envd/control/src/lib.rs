@@ -15,12 +15,13 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
+pub use aenv_guest_pages::Layout;
 use serde::{Deserialize, Serialize};
 
 pub use crate::report::{Event, Report, Usage};
 
 /// Raised whenever a call or a field is added.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The version of E2B's envd whose behaviour the agent offers. Clients turn features on by it.
 pub const E2B_VERSION: &str = "0.6.4";
@@ -158,6 +159,9 @@ pub struct Reply {
     pub report: Option<Report>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
+    /// In every reply, if the kernel tells it. Since version 4.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
 }
 
 /// What a guest is doing. Asking changes none of it, so an idle guest gives equal answers.

@@ -20,7 +20,7 @@ use aenv_envd_control::{Failure, FailureKind, Init};
 
 use self::freeze::Freezer;
 pub use self::identity::{reseed, set_clock};
-pub use self::memory::reclaim;
+pub use self::memory::{layout, reclaim};
 pub use self::packets::PacketCounter;
 
 pub const LINK: &str = "eth0";
@@ -69,6 +69,7 @@ pub struct Machine {
 impl Machine {
     pub fn boot() -> Result<Self, StepError> {
         boot::prepare()?;
+        memory::configure()?;
         Ok(Self {
             has_root: false,
             root_limit: None,

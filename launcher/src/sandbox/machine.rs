@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_blockd_client::{
-    Attach, Attached, Capture, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
+    Attach, Attached, Capture, GuestProcess, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
 };
 use aenv_network::{Link, Policy};
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
@@ -151,7 +151,6 @@ impl Machine {
                 shape,
                 state,
                 memory_file: memory.file,
-                memory_sink: memory.sink,
                 drives: drives.clone(),
                 known_drives: if init.mount_root.is_some() { 0 } else { drives.len() - origin.added.len() },
             };
@@ -268,7 +267,12 @@ impl Machine {
         let saved = self.vm.save().await?;
         Ok(MemoryCapture {
             machine: MachineState { state: saved.state, description: self.description() },
-            from_process: if let Pages::PrivateInProcess { pid } = saved.pages { Some(pid) } else { None },
+            from_process: match saved.pages {
+                Pages::PrivateInProcess { pid, regions } => {
+                    Some(GuestProcess { pid, regions, layout: self.guest().layout() })
+                }
+                Pages::WrittenToSink => None,
+            },
         })
     }
 

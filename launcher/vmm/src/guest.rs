@@ -11,8 +11,8 @@ use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use aenv_envd_control::{
-    Activity, CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, MAX_REPLY_BYTES, Reply, Report, Request,
-    VERSION,
+    Activity, CONTROL_PORT, Call, Failure, GUEST_ADDRESS, Init, Layout, MAX_REPLY_BYTES, Reply, Report,
+    Request, VERSION,
 };
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -51,6 +51,7 @@ struct Shared {
     /// Absent once the slot has been released.
     link: Mutex<Option<Link>>,
     released: CancellationToken,
+    layout: Mutex<Option<Layout>>,
 }
 
 struct Link {
@@ -62,7 +63,8 @@ struct Link {
 impl Guest {
     pub(crate) fn new(namespace: Arc<Namespace>) -> Self {
         let link = Link { namespace, connections: HashSet::new() };
-        Self(Arc::new(Shared { link: Some(link).into(), released: CancellationToken::new() }))
+        let (released, layout) = Default::default();
+        Self(Arc::new(Shared { link: Some(link).into(), released, layout }))
     }
 
     /// A guest that has been killed sends no resets, so they are made up here.
@@ -146,9 +148,15 @@ impl Guest {
         self.call(patience, || Call::Activity).await?.activity.ok_or(GuestError::Malformed)
     }
 
-    /// Makes the guest give up the page cache that no process maps, and its free memory.
+    /// Makes the guest write out and free all page cache that no process maps. The balloon then hands that to
+    /// the host, starting two seconds later, at 128 MiB a second or more.
     pub async fn reclaim(&self, patience: Duration) -> Result<(), GuestError> {
         self.call(patience, || Call::Reclaim).await.map(drop)
+    }
+
+    /// What it takes to find the guest's free pages, as of envd's latest answer to any call.
+    pub fn layout(&self) -> Option<Layout> {
+        *self.0.layout.lock()
     }
 
     /// The call is made only once the guest listens, so that the time in it is fresh.
@@ -164,6 +172,7 @@ impl Guest {
         };
         let line = timeout(patience, exchange).await.map_err(|_| GuestError::TimedOut(patience))??;
         let reply = serde_json::from_slice::<Reply>(&line).map_err(|_| GuestError::Malformed)?;
+        *self.0.layout.lock() = reply.layout;
         match reply.failure {
             None => Ok(reply),
             Some(Failure { kind, message }) => {

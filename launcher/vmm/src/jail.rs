@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
-use crate::error::{Step, blocking};
+use crate::error::{Step, blocking, or_absent};
 use crate::machine::PLACEHOLDER_BYTES;
 use crate::{Result, Slot};
 
@@ -75,6 +75,10 @@ impl Jail {
                 connected => return connected.step("connect to the VMM"),
             }
         }
+    }
+
+    pub fn remove_state(&self) -> Result<()> {
+        or_absent(fs::remove_file(self.root.join(STATE))).step("remove the VM's last state")
     }
 
     /// Reads the state that the VMM has just saved.

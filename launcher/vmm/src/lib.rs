@@ -25,6 +25,7 @@ mod machine;
 mod probe;
 mod process;
 mod qemu;
+mod regions;
 mod select;
 mod slot;
 mod vm;

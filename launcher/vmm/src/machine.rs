@@ -6,10 +6,10 @@ use std::process::{Command, Stdio};
 use aenv_envd_control::GUEST_MAC;
 
 use crate::error::Step;
-use crate::{Accelerator, Error, Identity, Kind, Result};
+use crate::{Accelerator, Error, Identity, Kind, Result, Shape};
 
 /// Raise this with any change to the devices or the kernel's arguments. It retires every saved VM.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 /// The drives' IDs and their names in a jail, from `/dev/vda` on. Neither VMM can add a drive to a restored
 /// VM, so all are there from the boot.
@@ -20,7 +20,7 @@ pub const MAX_DRIVES: usize = DRIVES.len();
 /// Too small for any filesystem, so that the guest can tell a real drive by its size.
 pub const PLACEHOLDER_BYTES: u64 = 4096;
 
-pub const KERNEL_ARGUMENTS: &str = concat!(
+const KERNEL_ARGUMENTS: &str = concat!(
     // A panic ends the VM, and is all that the console normally shows.
     "console=ttyS0 quiet panic=-1 ",
     // Hardware that is not there, and that is slow or large to look for.
@@ -32,6 +32,16 @@ pub const KERNEL_ARGUMENTS: &str = concat!(
     // Every page that the guest writes is a page to be saved.
     "transparent_hugepage=madvise init_on_alloc=0",
 );
+
+/// Each run that the balloon is given can become a mapping of its own in Firecracker, and a process may have only
+/// 65,530 of those. So the shortest run is this part of the memory, which is 32 KiB of 1 GiB.
+const MAX_BALLOON_RUNS: u64 = 32 << 10;
+
+pub fn kernel_arguments(shape: Shape) -> String {
+    let pages = (shape.memory_bytes() >> 12).div_ceil(MAX_BALLOON_RUNS);
+    let order = pages.next_power_of_two().ilog2().clamp(3, 10);
+    format!("{KERNEL_ARGUMENTS} page_reporting.page_reporting_order={order}")
+}
 
 pub fn guest_mac() -> String {
     GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")

@@ -170,7 +170,7 @@ impl Process {
     }
 
     /// Ends the process if the steps that were to make a VM of it fail.
-    pub async fn set_up(&self, steps: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn set_up<T>(&self, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = steps.await;
         if outcome.is_err() {
             self.kill();

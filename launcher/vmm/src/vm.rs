@@ -1,6 +1,7 @@
 //! The interface that both VMMs stand behind.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -128,7 +129,7 @@ pub struct BootSpec {
     pub shape: Shape,
     /// As in [`RestoreSpec`], and all zeros.
     pub memory_file: PathBuf,
-    /// As in [`RestoreSpec`].
+    /// A writable file of the same length, for [`Pages::WrittenToSink`].
     pub memory_sink: PathBuf,
 }
 
@@ -140,8 +141,6 @@ pub struct RestoreSpec {
     pub state: Vec<u8>,
     /// The guest's memory, exactly as long as it. It is mapped privately and never written.
     pub memory_file: PathBuf,
-    /// A writable file of the same length, for [`Pages::WrittenToSink`].
-    pub memory_sink: PathBuf,
     /// Block devices or regular files, the root first. At most [`MAX_DRIVES`](crate::MAX_DRIVES).
     pub drives: Vec<PathBuf>,
     /// How many of them the saved VM had. For the others it had placeholders, so the guest must be told of the
@@ -158,14 +157,14 @@ pub struct Saved {
 }
 
 /// Where the memory pages are that may have changed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Pages {
-    /// Those since the previous save, or since the start, have been written to the sink. They will not be
-    /// written again, so a VM whose sink is then lost cannot be saved correctly any more.
+    /// Those since the previous save, or since the boot, have been written to the sink, and will not be written
+    /// again. Only a VM that was booted is saved this way.
     WrittenToSink,
-    /// All since the start are the anonymous pages in this process's mapping of the memory file. Copy them
-    /// before the VM is resumed or ended.
-    PrivateInProcess { pid: u32 },
+    /// All since the start are the anonymous pages at these addresses of this process, where it mapped the memory
+    /// file, in the file's order. Copy them before the VM is resumed or ended.
+    PrivateInProcess { pid: u32, regions: Vec<Range<u64>> },
 }
 
 /// Names a VMM process until the host reboots, even if its ID is used again.

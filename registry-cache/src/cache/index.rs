@@ -14,7 +14,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use aenv_overlaybd::Warmth;
 use nix::errno::Errno;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::{Whence, lseek};
 
 use super::{Address, Tag};
@@ -41,6 +43,7 @@ pub struct Index {
     file: File,
     buckets: u64,
     pub bounds: Bounds,
+    warmth: Warmth,
 }
 
 impl Index {
@@ -79,7 +82,13 @@ impl Index {
     fn over(file: File, bounds: Bounds) -> io::Result<Self> {
         let size = Self::file_size(bounds.current);
         file.set_len(size)?;
-        Ok(Self { file, buckets: (size - PAGE_SIZE) / BUCKET_SIZE as u64, bounds })
+        // A bucket's neighbours are of no use, and are often holes.
+        let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+        Ok(Self { file, buckets: (size - PAGE_SIZE) / BUCKET_SIZE as u64, bounds, warmth: Warmth::default() })
+    }
+
+    pub fn cool(&self) {
+        self.warmth.cool(&self.file);
     }
 
     /// Replaces the file at `path` with one for other bounds, which has the entries that are `live`.
@@ -135,6 +144,7 @@ impl Index {
 
     /// A bucket that cannot be read is an empty one.
     fn bucket(&self, tag: Tag) -> (u64, [(Tag, Address); WAYS]) {
+        self.warmth.touch();
         let number = ((u128::from(tag) * u128::from(self.buckets)) >> 64) as u64;
         let (position, mut bytes) = (PAGE_SIZE + number * BUCKET_SIZE as u64, [0; BUCKET_SIZE]);
         let _ = self.file.read_exact_at(&mut bytes, position);

@@ -162,6 +162,13 @@ impl Cache {
         Self { store_url: url.into(), ..self }
     }
 
+    /// Ends a round; see [`Warmth::cool`](aenv_overlaybd::Warmth::cool). It blocks.
+    pub fn cool(&self) {
+        let segments: Vec<_> = self.segments.iter().map(|segment| segment.clone()).collect();
+        segments.iter().for_each(|segment| segment.cool());
+        self.index.read().cool();
+    }
+
     pub fn bound(&self) -> u64 {
         self.bound.load(Relaxed)
     }

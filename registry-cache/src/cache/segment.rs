@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use aenv_overlaybd::Warmth;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::RwLock;
 use xxhash_rust::xxh3::xxh3_64;
@@ -110,6 +111,7 @@ pub struct Segment {
     /// What it counts against the bound.
     cost: AtomicU64,
     marks: OnceLock<Box<Marks>>,
+    warmth: Warmth,
 }
 
 impl Segment {
@@ -141,6 +143,7 @@ impl Segment {
             slots: slots.into(),
             cost: (bytes + FILE_OVERHEAD).into(),
             marks: OnceLock::new(),
+            warmth: Warmth::default(),
         }
     }
 
@@ -164,7 +167,12 @@ impl Segment {
         self.marks.get_or_init(Box::default)
     }
 
+    pub fn cool(&self) {
+        self.file.get().inspect(|file| self.warmth.cool(file));
+    }
+
     pub fn file(&self) -> io::Result<&File> {
+        self.warmth.touch();
         if let Some(file) = self.file.get() {
             return Ok(file);
         }

@@ -1,12 +1,9 @@
 //! A stored delta costs only what changed.
 
-use std::num::NonZeroUsize;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use aenv_snapshotter::{Content, DiskBlocks, Error, copy_private_pages};
+use aenv_snapshotter::{Content, DiskBlocks};
 use futures::FutureExt;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 
 use super::*;
 
@@ -66,32 +63,6 @@ async fn a_seal_waits_for_a_write_that_has_begun() {
     drop(begun);
     volume.write(0, &[2; BLOCK]).await.unwrap();
     assert_eq!(contents(&Volume::new(&sealing.await, None)).await, [1; BLOCK]);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn only_the_pages_that_a_process_wrote_are_copied() {
-    let folder = tempfile::tempdir().unwrap();
-    let node = Node::open(folder.path()).await;
-    let path = folder.path().join("memory");
-    std::fs::write(&path, vec![9; SIZE]).unwrap();
-    let file = std::fs::File::open(&path).unwrap();
-    let (length, access) = (NonZeroUsize::new(SIZE).unwrap(), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
-    // SAFETY: a new private mapping of a file that only this test knows, which is never unmapped.
-    let mapped = unsafe {
-        let address = mmap(None, length, access, MapFlags::MAP_PRIVATE, &file, 0).unwrap();
-        std::slice::from_raw_parts_mut(address.as_ptr().cast::<u8>(), SIZE)
-    };
-    assert!(mapped.iter().all(|&byte| byte == 9), "reading alone makes no page dirty");
-    let mut expected = vec![0; SIZE];
-    for page in [0, 1, 200] {
-        mapped[page * BLOCK + 1] = 1;
-        expected[page * BLOCK..][..BLOCK].copy_from_slice(&mapped[page * BLOCK..][..BLOCK]);
-    }
-
-    let (sink, pid, inode) = (node.zeros(SIZE).await, std::process::id(), file.metadata().unwrap().ino());
-    assert_eq!(copy_private_pages(pid, inode, &sink).unwrap(), 3 * BLOCK as u64);
-    assert!(contents(&sink).await == expected);
-    assert!(matches!(copy_private_pages(pid, u64::MAX, &sink), Err(Error::NotMapped { mapped: 0, .. })));
 }
 
 #[tokio::test(flavor = "multi_thread")]

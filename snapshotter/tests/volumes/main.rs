@@ -3,6 +3,7 @@
 mod chains;
 mod changes;
 mod model;
+mod process;
 
 use aenv_registry_cache::{Cache, Registry, Store};
 use aenv_snapshotter::{Layers, Scratch, Volume};

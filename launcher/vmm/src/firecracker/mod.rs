@@ -1,7 +1,12 @@
 //! Stock Firecracker, in its jailer.
 //!
 //! A restore opens each drive at the path that it had when it was saved, so every file has a fixed name in the
-//! jail. Memory is saved as a diff, which Firecracker writes straight into the sink.
+//! jail.
+//!
+//! Firecracker's diff snapshots hold every page that was written, even those since given to the balloon: a guest
+//! that had used 500 MB for a moment would stay frozen while 500 MB of zeros were saved. So only a VM that was
+//! booted is saved that way. Of a restored one, Firecracker saves the state, and the pages are taken from its
+//! process, as with QEMU. That also spares KVM the logging of writes.
 
 mod api;
 mod jailer;
@@ -21,16 +26,22 @@ use serde_json::json;
 use self::jailer::{Contents, Jailer};
 use crate::error::blocking;
 use crate::jail::{Jail, STATE};
-use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS};
+use crate::machine::{self, DRIVES};
 use crate::process::Process;
+use crate::regions::{self, Regions};
 use crate::slot::TAP;
 use crate::{Accelerator, BootSpec, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Shape, Slot};
-use crate::{Vm, VmHandle, Vmm};
+use crate::{Error, Vm, VmHandle, Vmm};
 
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
 const MEMORY: &str = "memory";
 const SINK: &str = "sink";
+
+/// There is no request for the state alone. But it is written first, so a request that then cannot open its
+/// memory file, which is a folder, leaves a whole state and this complaint.
+const NO_MEMORY_FILE: &str = "/";
+const NO_MEMORY_COMPLAINT: &str = "Cannot perform open on the memory backing file";
 
 pub struct Firecracker {
     jailer: Jailer,
@@ -47,7 +58,11 @@ impl Firecracker {
     async fn spawn(&self, slot: &Slot, contents: Contents) -> Result<Instance> {
         let (jailer, jail, base) = (self.jailer.clone(), self.jailer.jail(slot), slot.dir.clone());
         let command = blocking(move || jailer.prepare(&base, &jail, contents)).await?;
-        Ok(Instance { process: Process::spawn(slot, command).await?, jail: self.jailer.jail(slot) })
+        Ok(Instance {
+            process: Process::spawn(slot, command).await?,
+            jail: self.jailer.jail(slot),
+            regions: None,
+        })
     }
 }
 
@@ -77,24 +92,26 @@ impl Vmm for Firecracker {
             placeholders,
             state: Some(spec.state),
             copied: Vec::new(),
-            shared: [(MEMORY, spec.memory_file), (SINK, spec.memory_sink)]
-                .into_iter()
-                .chain(drives)
-                .collect(),
+            shared: [(MEMORY, spec.memory_file.clone())].into_iter().chain(drives).collect(),
         };
-        let vm = self.spawn(slot, contents).await?;
+        let mut vm = self.spawn(slot, contents).await?;
         vm.process.set_up(vm.load(&real[spec.known_drives..])).await?;
+        vm.regions =
+            Some(vm.process.set_up(regions::record(slot, vm.process.handle.pid, spec.memory_file)).await?);
         Ok(Arc::new(vm))
     }
 
     async fn adopt(&self, slot: &Slot, handle: VmHandle) -> Result<Arc<dyn Vm>> {
-        Ok(Arc::new(Instance { process: Process::adopt(slot, handle)?, jail: self.jailer.jail(slot) }))
+        let (process, jail) = (Process::adopt(slot, handle)?, self.jailer.jail(slot));
+        Ok(Arc::new(Instance { process, jail, regions: regions::recall(slot)? }))
     }
 }
 
 struct Instance {
     process: Process,
     jail: Jail,
+    /// `None` if it was booted.
+    regions: Option<Regions>,
 }
 
 impl Instance {
@@ -116,7 +133,7 @@ impl Instance {
         let source = BootSource {
             kernel_image_path: KERNEL.into(),
             initrd_path: Some(INITRAMFS.into()),
-            boot_args: Some(format!("{KERNEL_ARGUMENTS} reboot=k")),
+            boot_args: Some(format!("{} reboot=k", machine::kernel_arguments(shape))),
         };
         self.send(Method::PUT, "/boot-source", source).await?;
         for name in DRIVES {
@@ -142,16 +159,28 @@ impl Instance {
             tx_rate_limiter: None,
         };
         self.send(Method::PUT, "/network-interfaces/eth0", interface).await?;
+        // The SDK's model lacks free page reporting, which is all that the balloon is for.
+        let balloon = json!({ "amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true });
+        self.send(Method::PUT, "/balloon", balloon).await?;
         self.send(Method::PUT, "/actions", InstanceActionInfo { action_type: ActionType::InstanceStart })
             .await
     }
 
+    async fn snapshot(&self, kind: SnapshotType, memory_file: &str) -> Result<()> {
+        let snapshot = SnapshotCreateParams {
+            snapshot_type: Some(kind),
+            snapshot_path: STATE.into(),
+            mem_file_path: memory_file.into(),
+            version: None,
+        };
+        self.send(Method::PUT, "/snapshot/create", snapshot).await
+    }
+
     async fn load(&self, new_drives: &[&str]) -> Result<()> {
-        // The SDK's model of this request has only the deprecated name of `track_dirty_pages`.
+        // The SDK's model of this request has deprecated fields.
         let load = json!({
             "snapshot_path": STATE,
             "mem_backend": MemoryBackend { backend_type: BackendType::File, backend_path: MEMORY.into() },
-            "track_dirty_pages": true,
             "resume_vm": false,
         });
         self.send(Method::PUT, "/snapshot/load", load).await?;
@@ -180,14 +209,19 @@ impl Vm for Instance {
     }
 
     async fn save(&self) -> Result<Saved> {
-        let snapshot = SnapshotCreateParams {
-            snapshot_type: Some(SnapshotType::Diff),
-            snapshot_path: STATE.into(),
-            mem_file_path: SINK.into(),
-            version: None,
+        // So that an earlier state can never pass for this one.
+        self.jail.remove_state()?;
+        let pages = match self.regions.clone() {
+            None => self.snapshot(SnapshotType::Diff, SINK).await.map(|()| Pages::WrittenToSink)?,
+            Some(regions) => {
+                match self.snapshot(SnapshotType::Full, NO_MEMORY_FILE).await {
+                    Err(Error::Refused { reason, .. }) if reason.contains(NO_MEMORY_COMPLAINT) => {}
+                    outcome => outcome?,
+                }
+                Pages::PrivateInProcess { pid: self.process.handle.pid, regions }
+            }
         };
-        self.send(Method::PUT, "/snapshot/create", snapshot).await?;
-        Ok(Saved { state: self.jail.read_state().await?, pages: Pages::WrittenToSink })
+        Ok(Saved { state: self.jail.read_state().await?, pages })
     }
 
     fn memory_use(&self) -> u64 {

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
+use super::holes;
 use crate::jail::{Jail, SOCKET, STATE};
-use crate::machine::{self, DRIVES, KERNEL_ARGUMENTS};
+use crate::machine::{self, DRIVES};
 use crate::slot::TAP;
 use crate::{Accelerator, Identity, Shape};
 
@@ -51,10 +52,14 @@ impl Launcher {
         let Shape { cpus, memory_mib } = shape;
         let mut command = Command::new(&self.program);
         command.current_dir(&jail.root).args(["-nodefaults", "-no-user-config", "-no-reboot", "-S"]);
+        holes::forbid(&mut command);
         let mut option = |name: &str, value: &str| _ = command.args([name, value]);
 
         // The kernel finds its devices only through ACPI. A description after the state would upset the load.
-        option("-machine", "microvm,memory-backend=ram,acpi=on,suppress-vmdesc=on,dump-guest-core=off");
+        option(
+            "-machine",
+            "microvm,memory-backend=ram,acpi=on,suppress-vmdesc=on,dump-guest-core=off,mem-merge=off",
+        );
         option("-smp", &cpus.to_string());
         option("-m", &format!("{memory_mib}M"));
         let memory_file = escaped(memory_file)?;
@@ -85,16 +90,19 @@ impl Launcher {
                 _ => format!("driver=file,filename={name}"),
             };
             // As with Firecracker, a guest's flush does not wait for the host.
-            option(
-                "-blockdev",
-                &format!("{file},node-name={name},locking=off,discard=unmap,cache.no-flush=on"),
-            );
+            option("-blockdev", &format!("{file},node-name={name},locking=off,cache.no-flush=on"));
             // If a drive's server is lost for good, the guest must stop and not carry on after an error.
-            option("-device", &format!("virtio-blk-device,drive={name},werror=stop,rerror=stop"));
+            let on_error = "werror=stop,rerror=stop";
+            // Both would be lost: see `holes`.
+            option(
+                "-device",
+                &format!("virtio-blk-device,drive={name},{on_error},discard=off,write-zeroes=off"),
+            );
         }
         option("-netdev", &format!("tap,id=eth0,ifname={TAP},script=no,downscript=no"));
         let mac = machine::guest_mac();
         option("-device", &format!("virtio-net-device,netdev=eth0,mac={mac}"));
+        option("-device", "virtio-balloon-device,free-page-reporting=on");
 
         // `elevateprivileges=deny` would also forbid giving them up.
         option("-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny");
@@ -102,7 +110,7 @@ impl Launcher {
         match start {
             Start::Boot { kernel, initramfs } => {
                 command.arg("-kernel").arg(absolute(kernel)?).arg("-initrd").arg(absolute(initramfs)?);
-                command.arg("-append").arg(self.kernel_arguments());
+                command.arg("-append").arg(self.kernel_arguments(shape));
             }
             // The state has no configuration section, and there is no switch to announce the guest to.
             Start::Restore { .. } => {
@@ -134,13 +142,17 @@ impl Launcher {
         text.split(' ').map(str::to_owned).collect()
     }
 
-    fn kernel_arguments(&self) -> String {
+    fn kernel_arguments(&self, shape: Shape) -> String {
+        let common = machine::kernel_arguments(shape);
         match self.accelerator {
-            Accelerator::Kvm => format!("{KERNEL_ARGUMENTS} reboot=t"),
+            Accelerator::Kvm => format!("{common} reboot=t"),
             // An emulated guest reads the host's time stamp counter, and on a busy host fails to calibrate it.
             // Its defences against speculation would only slow the emulator.
             Accelerator::Tcg => {
-                format!("{KERNEL_ARGUMENTS} reboot=t mitigations=off tsc_early_khz={}", tsc_khz())
+                // Before 8.0, `cmpxchg16b` can leave garbage in the flags. The kernel's allocator uses it all the
+                // time, and now and then panics on that. Programs still find the instruction.
+                let quirk = if self.version < (8, 0) { " clearcpuid=cx16" } else { "" };
+                format!("{common} reboot=t mitigations=off{quirk} tsc_early_khz={}", tsc_khz())
             }
         }
     }

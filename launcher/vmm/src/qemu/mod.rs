@@ -6,6 +6,7 @@
 //! QEMU opens its files as root, and then confines itself to the jail and the slot's user.
 
 mod command;
+mod holes;
 mod monitor;
 
 use std::fs::File;
@@ -24,6 +25,7 @@ use crate::error::{Step, blocking};
 use crate::jail::{Jail, STATE};
 use crate::machine::{self, DRIVES};
 use crate::process::Process;
+use crate::regions::{self, Regions};
 use crate::{Accelerator, BootSpec, Error, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Slot};
 use crate::{Vm, VmHandle, Vmm};
 
@@ -50,18 +52,21 @@ impl Vmm for Qemu {
 
     async fn boot(&self, slot: &Slot, spec: BootSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
+        let memory_file = spec.memory_file.clone();
         let command = blocking(move || {
             jail.create(&DRIVES, None)?;
             let start = Start::Boot { kernel: &spec.kernel, initramfs: &spec.initramfs };
             launcher.command(&jail, spec.shape, &spec.memory_file, start).step("make QEMU's arguments")
         });
-        let vm = Instance::new(slot, Process::spawn(slot, command.await?).await?);
+        let mut vm = Instance::new(slot, Process::spawn(slot, command.await?).await?);
         vm.process.set_up(vm.resume()).await?;
+        vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
         Ok(Arc::new(vm))
     }
 
     async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
+        let memory_file = spec.memory_file.clone();
         let (command, uri, new_drives) = blocking(move || {
             jail.create(&DRIVES[spec.drives.len()..], Some(&spec.state))?;
             let mut new_drives = Vec::new();
@@ -80,27 +85,31 @@ impl Vmm for Qemu {
             Ok((command, uri, new_drives))
         })
         .await?;
-        let vm = Instance::new(slot, Process::spawn(slot, command).await?);
+        let mut vm = Instance::new(slot, Process::spawn(slot, command).await?);
         *vm.new_drives.lock() = new_drives;
         vm.process.set_up(vm.process.attend("migrate-incoming", vm.load(&uri))).await?;
+        vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
         Ok(Arc::new(vm))
     }
 
     async fn adopt(&self, slot: &Slot, handle: VmHandle) -> Result<Arc<dyn Vm>> {
-        Ok(Arc::new(Instance::new(slot, Process::adopt(slot, handle)?)))
+        let vm = Instance::new(slot, Process::adopt(slot, handle)?);
+        // Without them it still runs, and only a capture is refused.
+        Ok(Arc::new(Instance { regions: regions::recall(slot)?.unwrap_or_default(), ..vm }))
     }
 }
 
 struct Instance {
     process: Process,
     jail: Jail,
+    regions: Regions,
     /// The drives that the guest has yet to be told about, with their sizes.
     new_drives: Mutex<Vec<(&'static str, u64)>>,
 }
 
 impl Instance {
     fn new(slot: &Slot, process: Process) -> Self {
-        Self { process, jail: Jail::of(slot, JAIL), new_drives: Mutex::default() }
+        Self { process, jail: Jail::of(slot, JAIL), regions: Regions::new(), new_drives: Mutex::default() }
     }
 
     async fn execute(&self, command: &str, arguments: Value) -> Result<()> {
@@ -152,7 +161,7 @@ impl Vm for Instance {
             monitor.execute(SAVE, json!({ "filename": STATE, "live": false })).await
         };
         self.process.attend(SAVE, exchange).await?;
-        let pages = Pages::PrivateInProcess { pid: self.process.handle.pid };
+        let pages = Pages::PrivateInProcess { pid: self.process.handle.pid, regions: self.regions.clone() };
         Ok(Saved { state: self.jail.read_state().await?, pages })
     }
 

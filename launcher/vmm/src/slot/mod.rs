@@ -85,6 +85,8 @@ impl Slot {
         let (namespace, door) = (self.namespace.clone(), self.cgroup.door().step("open the slot's cgroup")?);
         let enter = move || {
             nix::unistd::setsid()?;
+            // Or a guest that touched one page of what it had given back would hold 512.
+            nix::sys::prctl::set_thp_disable(true)?;
             // In this order, so that whatever is in the cgroup leads to the namespace.
             namespace.enter()?;
             door.enter()

@@ -1,6 +1,6 @@
 //! Runs real VMs, with plain files in place of those that blockd serves.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -36,7 +36,6 @@ pub struct Snapshot {
 pub struct Running {
     pub slot: Slot,
     pub vm: Arc<dyn Vm>,
-    memory: PathBuf,
     sink: PathBuf,
     disk: Option<PathBuf>,
 }
@@ -66,14 +65,14 @@ impl Rig {
             kernel: kernel.vmlinux,
             initramfs: initramfs.path,
             shape: SHAPE,
-            memory_file: memory.clone(),
+            memory_file: memory,
             memory_sink: sink.clone(),
         };
         let (slot, started) = (self.pool.take().await.unwrap(), Instant::now());
         let vm = self.vmm.boot(&slot, spec).await.unwrap();
         expect_answer(&*vm, slot.guest().wait_ready(PATIENCE)).await;
         println!("booted in {:?}", started.elapsed());
-        let running = Running { slot, vm, memory, sink, disk: None };
+        let running = Running { slot, vm, sink, disk: None };
         let blank = self.capture(&running).await;
         self.end(running).await;
         blank
@@ -94,8 +93,7 @@ impl Rig {
         let spec = RestoreSpec {
             shape: SHAPE,
             state: snapshot.state.clone(),
-            memory_file: memory.clone(),
-            memory_sink: sink.clone(),
+            memory_file: memory,
             drives: vec![disk.clone()],
             known_drives: image.is_none().into(),
         };
@@ -103,7 +101,7 @@ impl Rig {
         match self.vmm.restore(&slot, spec).await {
             Ok(vm) => {
                 println!("restored in {:?}", started.elapsed());
-                Ok(Running { slot, vm, memory, sink, disk: Some(disk) })
+                Ok(Running { slot, vm, sink, disk: Some(disk) })
             }
             Err(error) => self.pool.release(slot).await.and(Err(error)),
         }
@@ -122,8 +120,8 @@ impl Rig {
     pub async fn capture(&self, running: &Running) -> Snapshot {
         running.vm.pause().await.unwrap();
         let saved = running.vm.save().await.unwrap();
-        if let Pages::PrivateInProcess { pid } = saved.pages {
-            copy_private_pages(pid, &running.memory, &running.sink);
+        if let Pages::PrivateInProcess { pid, regions } = &saved.pages {
+            copy_private_pages(*pid, regions[0].start, &running.sink);
         }
         let disk = running.disk.as_ref().map(|disk| self.copy(disk));
         Snapshot { state: saved.state, memory: self.copy(&running.sink), disk }
@@ -200,12 +198,9 @@ fn envd() -> PathBuf {
     std::env::var_os("AENV_ENVD").map_or_else(beside, PathBuf::from)
 }
 
-fn copy_private_pages(pid: u32, memory: &Path, sink: &Path) {
+fn copy_private_pages(pid: u32, start: u64, sink: &Path) {
     const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
     const FILE_BACKED: u64 = 1 << 61;
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let mapping = maps.lines().find(|line| line.ends_with(memory.to_str().unwrap())).unwrap();
-    let start = u64::from_str_radix(mapping.split_once('-').unwrap().0, 16).unwrap();
     let mut entries = vec![0; (SHAPE.memory_bytes() / PAGE_BYTES * 8) as usize];
     File::open(format!("/proc/{pid}/pagemap"))
         .unwrap()
