@@ -19,6 +19,8 @@ const GROUP: usize = 4;
 /// Reclaiming a guest's cache makes it read again, so it is not done over and over.
 const RECLAIM_REST: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A guest begins to report the pages that it has freed two seconds later.
+const BALLOON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Watches memory for as long as the server runs.
 pub async fn govern(node: Arc<Node>, sandboxes: Arc<Sandboxes>) {
@@ -67,13 +69,16 @@ impl Relief<'_> {
         self.reclaimed.retain(|_, at| at.elapsed() < RECLAIM_REST);
         let mut unreclaimed = largest_first(self.sandboxes);
         unreclaimed.retain(|view| !self.reclaimed.contains_key(&view.record.id));
-        for group in unreclaimed.chunks(GROUP) {
+        let (mut rest, mut count) = (&unreclaimed[..], GROUP);
+        while let Some(group) = rest.split_off(..count.min(rest.len())).filter(|group| !group.is_empty()) {
             tracing::info!(sandboxes = group.len(), "memory is short; reclaiming");
             self.reclaimed.extend(group.iter().map(|view| (view.record.id.clone(), Instant::now())));
             join_all(group.iter().flat_map(|view| &view.guest).map(|guest| guest.reclaim(PATIENCE))).await;
-            if !self.is_short() {
+            if self.balloons_make_room().await {
                 return;
             }
+            // Each round takes seconds, so a thousand guests must take few.
+            count *= GROUP;
         }
         for group in largest_first(self.sandboxes).chunks(GROUP) {
             join_all(group.iter().map(|view| self.park(&view.record.id))).await;
@@ -81,6 +86,19 @@ impl Relief<'_> {
                 return;
             }
         }
+    }
+
+    /// Waits for what was reclaimed to reach the host, unless the host has no time for that.
+    async fn balloons_make_room(&self) -> bool {
+        let deadline = Instant::now() + BALLOON_PATIENCE;
+        while self.is_short() {
+            let is_urgent = host::measure().is_some_and(|host| host.available < host.reserve() / 2);
+            if is_urgent || Instant::now() > deadline {
+                return false;
+            }
+            tokio::time::sleep(INTERVAL / 4).await;
+        }
+        true
     }
 
     async fn park(&self, id: &str) {
