@@ -14,7 +14,8 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scr
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
-.PHONY: test-harnesses test-images-long test-gc-long bench-import bench-starts bench-scale
+.PHONY: test-harnesses test-images-long test-gc-long
+.PHONY: bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -85,6 +86,12 @@ bench-scale: needs-bench-scale assets release
 	scripts/install-minio target/tools
 	$(CARGO) build --release --workspace --example scale
 	$(AS_ROOT) python3 -B benches/scale.py $(BENCH_FLAGS)
+
+bench-checkpoints: assets release
+	$(AS_ROOT) python3 -B benches/checkpoints.py $(BENCH_FLAGS)
+
+bench-checkpoints-lab: needs-lab assets release
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-86400} $(AS_ROOT) tests/lab/run python3 -B benches/checkpoints.py $(BENCH_FLAGS)
 
 lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check

@@ -1,0 +1,89 @@
+"""Measures starts, pauses, snapshots, forks and density, beside the bare VMM in the same run.
+
+Run it with `make bench-checkpoints`, or on the lab host for Firecracker. It needs root. It uses whichever VMM
+the server chooses.
+"""
+
+import argparse
+import functools
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from checkpointing import bare
+from checkpointing.node import Node
+from checkpointing.rows import ROWS, Bench
+
+TARGET = Path(__file__).resolve().parent.parent / "target"
+ASSETS = Path(os.environ.get("AENV_ASSETS", "/var/cache/aenv"))
+
+
+class BareVms:
+    """Makes bare VMs that are like the node's. The first call boots one, for the snapshot of them all."""
+
+    def __init__(self, node: Node, folder: Path) -> None:
+        self.node, self.folder = node, folder
+
+    def __call__(self) -> closing[bare.Vm]:
+        kind, files = self.prepared
+        return closing(kind(files))
+
+    @functools.cached_property
+    def prepared(self) -> tuple[type[bare.Qemu | bare.Firecracker], bare.Files]:
+        with self.node.create() as sandbox:
+            # Each VMM appends its own account of the devices.
+            words = sandbox.run("cat /proc/cmdline").split()
+            arguments = " ".join(word for word in words if not word.startswith("virtio_mmio."))
+            command = Path(f"/proc/{self.node.vmms()[0]}/cmdline").read_text().split("\0")
+        options = (command[at : at + 2] for at, word in enumerate(command) if word in {"-accel", "-cpu"})
+        envd = (self.node.programs / "aenv-envd").read_bytes()
+        initramfs = next(path for path in ASSETS.glob("initramfs-*/*.cpio") if envd in path.read_bytes())
+        processor = [word for option in options for word in option]
+        files = bare.Files(self.folder, ASSETS / "kernel-v1/vmlinux", initramfs, arguments, processor)
+        self.node.run("aenv-image", "export", "base", f"raw:{files.disk}")
+        kind = bare.Qemu if self.node.vmm() == "QEMU" else bare.Firecracker
+        with closing(kind(files)) as vm:
+            vm.boot_and_save()
+        os.sync()
+        return kind, files
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", metavar="ROW", default=list(ROWS), help="which figures to measure")
+    parser.add_argument(
+        "--programs", type=Path, default=TARGET / "release", help="the folder of aenv's programs"
+    )
+    for flag, default, meaning in [
+        ("rounds", 100, "samples of starts, pause and freed"),
+        ("heavy-rounds", 5, "samples of writes and forks"),
+        ("steps", 100, "snapshots in steps"),
+        ("written-mib", 1024, "the larger size in writes"),
+        ("cycles", 1000, "pauses in cycles"),
+        ("forks", 32, "children in forks"),
+        ("guests", 0, "guests in density; 0 is thirty on QEMU and eight on Firecracker"),
+        ("settle-seconds", 60, "how long they are idle before they are measured"),
+    ]:
+        parser.add_argument(f"--{flag}", type=int, default=default, help=meaning)
+    counts = parser.parse_args()
+    if unknown := set(counts.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
+    if os.geteuid() != 0:
+        parser.error("running VMs needs root")
+
+    with tempfile.TemporaryDirectory(prefix="aenv-bench-", dir="/var/tmp") as folder:
+        node = Node(counts.programs.resolve(), Path(folder))
+        with node.serving():
+            print(f"{node.vmm()}, disks on {node.status()['front_end']}, programs from {node.programs}")
+            bench = Bench(node, BareVms(node, Path(folder)), counts)
+            # In the table's order, which has density first, while nothing else has been cached.
+            for name in (name for name in ROWS if name in counts.rows):
+                print(f"{name}: {ROWS[name].__doc__} (load {os.getloadavg()[0]:.1f})", flush=True)
+                ROWS[name](bench)
+
+
+if __name__ == "__main__":
+    main()
