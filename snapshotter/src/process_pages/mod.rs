@@ -14,15 +14,22 @@ mod process;
 
 use std::iter::Peekable;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use aenv_guest_pages::{Layout, free_ranges};
-use aenv_overlaybd::{BLOCK_SIZE, BlockState, Extent};
+use aenv_overlaybd::{BLOCK_SIZE, BlockState, Extent, WritableLayer};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use self::process::{Page, Process};
-use crate::{BLOCK, Result, Volume, WriteGuard};
+use crate::{BLOCK, Result, Volume};
 
-const PAGES_PER_READ: usize = 256;
+/// Few enough to stay in the CPU's cache from the read to the write.
+const PAGES_PER_READ: usize = 64;
+/// Fewer pages are not worth a thread.
+const LEAST_SHARE: usize = 512;
+/// Writes to one file take turns, and are over half of the work, so more threads would only wait.
+static THREADS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from).min(2));
 
 /// Where a guest's memory is.
 pub struct ProcessMemory {
@@ -62,18 +69,66 @@ pub fn copy_changed_pages(source: &ProcessMemory, sink: &Volume) -> Result<Copie
     let Fingerprints { seed, pages: known } = std::mem::take(&mut *fingerprints);
     let seed = if known.is_empty() { rand::random() } else { seed };
     let free = source.layout.map(|layout| free_ranges(&layout, &process)).unwrap_or_default();
+    let (wanted, mut found) = sort_out(&process, known, free);
 
-    let mut copy = Copy {
-        process: &process,
-        top: sink.top()?,
-        seed,
-        next: Vec::with_capacity(known.len()),
-        to_read: Vec::new(),
-        buffer: vec![0; PAGES_PER_READ * BLOCK],
-        data: Vec::new(),
-        zeros: Vec::new(),
-        copied: Copied::default(),
+    let top = sink.top()?;
+    let copy = |share| copy(&process, &top, seed, share);
+    let mut shares = wanted.chunks(wanted.len().div_ceil(*THREADS).max(LEAST_SHARE));
+    std::thread::scope(|scope| {
+        let own = shares.next().unwrap_or_default();
+        let others: Vec<_> = shares.map(|share| scope.spawn(move || copy(share))).collect();
+        let others = others.into_iter().map(|thread| thread.join().expect("copying does not panic"));
+        [copy(own)].into_iter().chain(others).try_for_each(|share| share.map(|share| found.add(share)))
+    })?;
+
+    let Found { mut pages, data: mut runs, mut zeros } = found;
+    let copied = Copied {
+        bytes_read: wanted.len() as u64 * BLOCK_SIZE,
+        bytes_written: runs.iter().map(|run| run.length).sum(),
     };
+    zeros.sort_unstable_by_key(|range| range.start);
+    let (layers, mut joined) = (sink.layers(), Vec::new());
+    for Range { start, end } in zeros {
+        Extent { start, length: end - start, value: BlockState::Zero }.append_to(&mut joined);
+    }
+    // Most of what is free was zeros already, and is not worth an entry in every delta.
+    runs.extend(joined.into_iter().filter(|run| layers.has_data(run.start..run.end())));
+    top.commit(&runs)?;
+
+    process.forget_writes();
+    pages.sort_by_key(|&(number, _)| number);
+    pages.shrink_to_fit();
+    *fingerprints = Fingerprints { seed, pages };
+    Ok(copied)
+}
+
+/// A page that has to be read, and its fingerprint at the last capture.
+type Wanted = (u32, Option<Fingerprint>);
+
+/// What has been learnt of some of the pages.
+#[derive(Default)]
+struct Found {
+    pages: Vec<(u32, Fingerprint)>,
+    /// Written to the delta's data file, and not yet visible.
+    data: Vec<Extent<BlockState>>,
+    zeros: Vec<Range<u64>>,
+}
+
+impl Found {
+    fn add(&mut self, more: Self) {
+        self.pages.extend(more.pages);
+        self.data.extend(more.data);
+        self.zeros.extend(more.zeros);
+    }
+}
+
+/// Tells the pages that have to be read from those that are known without.
+fn sort_out(
+    process: &Process,
+    known: Vec<(u32, Fingerprint)>,
+    free: Vec<Range<u64>>,
+) -> (Vec<Wanted>, Found) {
+    let (mut wanted, mut found) = (Vec::new(), Found::default());
     let (mut known, mut free) = (known.into_iter().peekable(), free.into_iter().peekable());
     for (run, page) in process.runs() {
         for (part, is_free) in split(run, &mut free) {
@@ -82,97 +137,55 @@ pub fn copy_changed_pages(source: &ProcessMemory, sink: &Volume) -> Result<Copie
             match if is_free { Page::Discarded } else { page } {
                 Page::Discarded => {
                     while take(numbers.end).is_some() {}
-                    copy.zeros.push(part);
+                    found.zeros.push(part);
                 }
                 // One that was private and is no longer went to the balloon, so its bytes are of no use.
                 Page::File { .. } => {
                     while let Some((number, _)) = take(numbers.end) {
-                        copy.zeros.push(bytes_of(number));
+                        found.zeros.push(bytes_of(number));
                     }
                 }
                 Page::Private { may_have_changed } => {
                     for number in numbers {
                         match take(number + 1) {
-                            Some(unchanged) if !may_have_changed => copy.next.push(unchanged),
-                            before => copy.want(number, before.map(|(_, print)| print))?,
+                            Some(unchanged) if !may_have_changed => found.pages.push(unchanged),
+                            before => wanted.push((number, before.map(|(_, print)| print))),
                         }
                     }
                 }
             }
         }
     }
-    let (copied, pages) = copy.finish(sink)?;
-    process.forget_writes();
-    *fingerprints = Fingerprints { seed, pages };
-    Ok(copied)
+    (wanted, found)
 }
 
-struct Copy<'a> {
-    process: &'a Process,
-    top: WriteGuard,
-    seed: u64,
-    next: Vec<(u32, Fingerprint)>,
-    /// Consecutive pages, each with its last fingerprint.
-    to_read: Vec<(u32, Option<Fingerprint>)>,
-    buffer: Vec<u8>,
-    /// Written to the delta's data file, and not yet visible.
-    data: Vec<Extent<BlockState>>,
-    zeros: Vec<Range<u64>>,
-    copied: Copied,
-}
-
-impl Copy<'_> {
-    fn want(&mut self, number: u32, before: Option<Fingerprint>) -> Result<()> {
-        let follows = self.to_read.last().is_some_and(|&(last, _)| last + 1 == number);
-        if !follows || self.to_read.len() == PAGES_PER_READ {
-            self.read()?;
-        }
-        self.to_read.push((number, before));
-        Ok(())
-    }
-
-    fn read(&mut self) -> Result<()> {
-        let Some(&(first, _)) = self.to_read.first() else { return Ok(()) };
-        let (start, buffer) = (bytes_of(first).start, &mut self.buffer[..self.to_read.len() * BLOCK]);
-        self.process.read_exact(start, buffer)?;
-        self.copied.bytes_read += buffer.len() as u64;
+/// Reads ascending pages, and stages those that have changed.
+fn copy(process: &Process, top: &WritableLayer, seed: u64, wanted: &[Wanted]) -> Result<Found> {
+    let (mut found, mut buffer) = (Found::default(), vec![0; PAGES_PER_READ * BLOCK]);
+    for run in wanted.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(PAGES_PER_READ)) {
+        let (start, buffer) = (bytes_of(run[0].0).start, &mut buffer[..run.len() * BLOCK]);
+        process.read_exact(start, buffer)?;
 
         let mut changed = Vec::new();
-        for ((number, before), page) in self.to_read.drain(..).zip(buffer.chunks_exact(BLOCK)) {
-            let print = xxh3_128_with_seed(page, self.seed).to_le_bytes();
-            self.next.push((number, print));
+        for (&(number, before), page) in run.iter().zip(buffer.chunks_exact(BLOCK)) {
+            let print = xxh3_128_with_seed(page, seed).to_le_bytes();
+            found.pages.push((number, print));
             if before == Some(print) {
                 continue;
             }
             if page == [0; BLOCK] {
-                self.zeros.push(bytes_of(number));
+                found.zeros.push(bytes_of(number));
             } else {
                 let start = bytes_of(number).start;
                 Extent { start, length: BLOCK_SIZE, value: BlockState::Data }.append_to(&mut changed);
             }
         }
         for run in changed {
-            self.top.stage(run.start, &buffer[(run.start - start) as usize..][..run.length as usize])?;
-            self.copied.bytes_written += run.length;
-            run.append_to(&mut self.data);
+            top.stage(run.start, &buffer[(run.start - start) as usize..][..run.length as usize])?;
+            run.append_to(&mut found.data);
         }
-        Ok(())
     }
-
-    fn finish(mut self, sink: &Volume) -> Result<(Copied, Vec<(u32, Fingerprint)>)> {
-        self.read()?;
-        // Most of what is free was zeros already, and is not worth an entry in every delta.
-        let (layers, mut zeros) = (sink.layers(), Vec::new());
-        self.zeros.sort_unstable_by_key(|range| range.start);
-        for Range { start, end } in self.zeros {
-            Extent { start, length: end - start, value: BlockState::Zero }.append_to(&mut zeros);
-        }
-        self.data.extend(zeros.into_iter().filter(|run| layers.has_data(run.start..run.end())));
-        self.top.commit(&self.data)?;
-        self.next.sort_unstable_by_key(|&(number, _)| number);
-        self.next.shrink_to_fit();
-        Ok((self.copied, self.next))
-    }
+    Ok(found)
 }
 
 /// Cuts a range at the edges of ascending `marked` ranges, and says of each part whether it is marked.

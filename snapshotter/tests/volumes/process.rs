@@ -10,7 +10,7 @@ use rand::RngExt;
 
 use super::*;
 
-const REGION_PAGES: usize = 400;
+const REGION_PAGES: usize = 600;
 const SIZE: usize = 2 * REGION_PAGES * BLOCK;
 const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
