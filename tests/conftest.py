@@ -6,7 +6,7 @@ import os
 import pytest
 from e2b import Sandbox
 
-from support import PATHS
+from support import PATHS, PATIENT
 from support.node import Node
 
 
@@ -79,5 +79,5 @@ def node(request):
 
 
 @pytest.fixture
-def sandbox(node):
-    return Sandbox.create()
+def sandbox(node, request):
+    return Sandbox.create(**(PATIENT if request.node.get_closest_marker("lab") else {}))

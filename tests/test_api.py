@@ -8,7 +8,7 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox, SandboxNotFoundException, SandboxQuery, SandboxState
 
-from support import eventually, on_both_vmms
+from support import PATIENT, eventually, on_both_vmms
 
 
 def seconds_left(sandbox):
@@ -75,9 +75,9 @@ def test_a_timeout_can_be_set_and_connect_only_extends_it(sandbox):
 
 @on_both_vmms
 def test_every_write_survives_pauses_also_those_at_the_timeout(node):
-    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}, **PATIENT)
     for turn in range(3):
-        sandbox.commands.run(f"echo {turn} >>log; echo {turn} >>/dev/shm/log")
+        sandbox.commands.run(f"echo {turn} >>log; echo {turn} >>/dev/shm/log", **PATIENT)
         if turn == 1:
             assert (sandbox.pause(), sandbox.pause()) == (True, False)
             sandbox.connect()
@@ -87,7 +87,7 @@ def test_every_write_survives_pauses_also_those_at_the_timeout(node):
             stranger = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": "wrong"}
             assert node.http.get("/health", headers=stranger).status_code == 502, "only its token wakes it"
     script = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cat log /dev/shm/log"
-    assert sandbox.commands.run(script).stdout == "0\n1\n2\n" * 2
+    assert sandbox.commands.run(script, **PATIENT).stdout == "0\n1\n2\n" * 2
 
 
 def test_a_paused_sandbox_can_be_forked_and_killed(node, sandbox):

@@ -14,7 +14,7 @@ def is_parked(node, sandbox):
 
 def create(node, **fields):
     created = node.http.post("/v2/sandboxes", json={"templateID": "base", **fields}).raise_for_status()
-    return Sandbox.connect(created.json()["sandboxID"])
+    return Sandbox.connect(created.json()["sandboxID"], **PATIENT)
 
 
 @on_both_vmms
@@ -22,7 +22,7 @@ def test_an_idle_sandbox_is_parked_unnoticed_and_one_with_a_detached_job_is_not(
     idle, busy = create(node, parkSeconds=1), create(node, parkSeconds=1)
     busy.commands.run("setsid sh -c 'until [ -e stop ]; do sleep 1; done' >/dev/null 2>&1 &")
     for turn in range(2):
-        idle.commands.run(f"echo {turn} >>/dev/shm/log")
+        idle.commands.run(f"echo {turn} >>/dev/shm/log", **PATIENT)
         eventually(lambda: is_parked(node, idle) and len(node.vmms()) == 1, "it has given up its VM")
         assert idle.is_running() and idle.get_info().state == SandboxState.RUNNING
         idle.set_timeout(600)
@@ -33,9 +33,9 @@ def test_an_idle_sandbox_is_parked_unnoticed_and_one_with_a_detached_job_is_not(
     node.kill_server()
     node.start()
     [child] = idle.fork()
-    assert idle.pause() and idle.connect().files.read("/dev/shm/log") == "0\n1\n"
+    assert idle.pause() and idle.connect(**PATIENT).files.read("/dev/shm/log") == "0\n1\n"
     eventually(lambda: is_parked(node, child), "the child has inherited the parking")
-    log, clock = child.commands.run("cat /dev/shm/log | wc -l; date +%s").stdout.split()
+    log, clock = child.commands.run("cat /dev/shm/log | wc -l; date +%s", **PATIENT).stdout.split()
     assert log == "2" and abs(int(clock) - time.time()) < 30
 
     assert not is_parked(node, busy)

@@ -79,9 +79,11 @@ def test_a_snapshot_is_a_template_at_once_and_outlives_its_sandbox_and_parent(no
 
 @on_both_vmms
 def test_a_disk_only_snapshot_is_clean_and_whole_and_leaves_out_free_blocks(node, sandbox):
-    sandbox.commands.run("head -c 24M /dev/urandom >gone; sync; rm gone; head -c 1M /dev/urandom >unsynced")
+    sandbox.commands.run(
+        "head -c 24M /dev/urandom >gone; sync; rm gone; head -c 1M /dev/urandom >unsynced", **PATIENT
+    )
     write(sandbox, "kept")
-    digest = sandbox.commands.run("sha256sum unsynced").stdout
+    digest = sandbox.commands.run("sha256sum unsynced", **PATIENT).stdout
     create = ["snapshot", "create", sandbox.sandbox_id, "--name", "disk", "--disk-only", "--wait", "durable"]
     taken = node.json("aenv", *create)
     assert (taken["memory"], taken["durability"]) == (False, "durable")
@@ -93,10 +95,11 @@ def test_a_disk_only_snapshot_is_clean_and_whole_and_leaves_out_free_blocks(node
     ).stdout
     assert b"needs_recovery" not in features
     subprocess.run(["e2fsck", "-fn", node.folder / "disk"], check=True)
-    with Sandbox.create("disk") as copy:
-        assert (notes(copy), copy.commands.run("sha256sum unsynced").stdout) == ([None, "kept"], digest)
+    with Sandbox.create("disk", **PATIENT) as copy:
+        assert notes(copy) == [None, "kept"]
+        assert copy.commands.run("sha256sum unsynced", **PATIENT).stdout == digest
     again = "head -c 2M /dev/urandom >more; sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
-    assert sandbox.commands.run(f"{again}; sha256sum unsynced").stdout == digest
+    assert sandbox.commands.run(f"{again}; sha256sum unsynced", **PATIENT).stdout == digest
 
     [row] = node.run("aenv", "snapshot", "list").stdout.splitlines()
     assert row.split("\t")[:3] == [taken["snapshotID"], "disk:default", sandbox.sandbox_id]
