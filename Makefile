@@ -8,6 +8,8 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 AS_ROOT := scripts/as-root
 VENV := target/venv
 PYTEST := $(VENV)/bin/pytest tests -ra -p no:cacheprovider
+# A test mostly waits for one guest. The tests of a file share fixtures, so they stay together.
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scripts tests launcher)
 
 # The server takes any key only where no other machine can reach it.
@@ -15,7 +17,7 @@ DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
 .PHONY: test-harnesses test-images-long test-gc-long
-.PHONY: bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
+.PHONY: bench-proxy bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
 .NOTPARALLEL:
 
 build: needs-build envd
@@ -54,7 +56,7 @@ test: needs-test assets $(VENV)/tests.installed
 	scripts/install-clients target/clients
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) -m 'not long and not harness' $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(TWO_AT_ONCE) -m 'not long and not harness' $(PYTEST_FLAGS)
 
 test-long: needs-test assets $(VENV)/tests.installed
 	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
@@ -81,6 +83,9 @@ bench-import: needs-bench-import
 bench-starts: needs-bench-scale needs-bench-import assets release $(VENV)/tests.installed
 	scripts/install-minio target/tools
 	$(AS_ROOT) $(VENV)/bin/python -B benches/starts.py $(BENCH_FLAGS)
+
+bench-proxy: assets release
+	$(AS_ROOT) python3 -B benches/proxy.py $(BENCH_FLAGS)
 
 bench-scale: needs-bench-scale assets release
 	scripts/install-minio target/tools

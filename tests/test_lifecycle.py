@@ -150,7 +150,9 @@ def importers(reference):
 @pytest.mark.long
 def test_a_guest_whose_agent_is_silent(node, sandbox):
     # Without its link, envd hears nothing.
-    sandbox.commands.run("read; sudo ip link set eth0 down", background=True, stdin=True, timeout=0).disconnect()
+    sandbox.commands.run(
+        "read; sudo ip link set eth0 down", background=True, stdin=True, timeout=0
+    ).disconnect()
     with contextlib.suppress(Exception):
         sandbox.commands.send_stdin(sandbox.commands.list()[0].pid, "\n", request_timeout=20)
     route = f"/sandboxes/{sandbox.sandbox_id}"

@@ -136,7 +136,9 @@ def test_the_default_uplink_is_the_servers_own_namespace_even_beside_docker(shar
             return host.run(node.program(program), *arguments, env=node.env).strip()
 
         with node.log.open("w") as log:
-            node.server = subprocess.Popen([*host.enter, node.program("aenv-server")], env=node.env, stderr=log)
+            node.server = subprocess.Popen(
+                [*host.enter, node.program("aenv-server")], env=node.env, stderr=log
+            )
         try:
             node.await_blank()
             script = f"curl -s one.test; curl -s {NODE} || echo , refused"
