@@ -172,3 +172,13 @@ def test_images_come_from_a_registry(node, tiny, tmp_path):
     )
     config = json.loads(shown.stdout)["config"]
     assert (config["Entrypoint"], config["Cmd"]) == (["a"], ["/bin/sh", "-c", "b"])
+
+
+def test_a_template_named_after_its_image_builds_on_the_image_and_steps_start_no_services(node, tmp_path):
+    import_tiny(node, "own:latest")
+    for word in ["one", "two"]:
+        # The image has no systemd, so a step that started it would fail.
+        steps = f"ENV AENV_INIT=systemd\nRUN echo {word} >>/log\n"
+        (tmp_path / "Dockerfile").write_text(f'FROM own\nSHELL ["/bin/bash", "-c"]\n{steps}')
+        node.run("aenv", "build", tmp_path, "--name", "own", "--bare")
+    assert Sandbox.create("own", envs={"AENV_INIT": ""}).files.read("/log") == "two\n"

@@ -73,7 +73,19 @@ def test_files_and_folders_go_up_and_come_down(node, sandbox, tmp_path):
     aenv("upload", "-", "typed", input="text")
     assert aenv("exec", "sh", "-c", "a*/run; /tmp/run; cat typed; ls -A /tmp") == "ran\nran\ntextrun\n"
 
-    aenv("download", "~/a tree", "back")
+    (tree / "empty/key").touch(0o600)
+    aenv("upload", "a tree/empty/key", "a tree/empty")
+    aenv("upload", "a tree/empty/.", "/tmp")
+    assert aenv("exec", "stat", "-c", "%a", "/tmp", "/tmp/key", "a tree/empty/key").split() == [
+        "1777",
+        "600",
+        "600",
+    ]
+    aenv("download", "/tmp/key", "a tree/empty")
+    assert (tree / "empty/key").stat().st_mode & 0o777 == 0o600
+
+    (tmp_path / "back").mkdir()
+    aenv("download", "~/a tree/.", "back")
     subprocess.run(["diff", "--recursive", "--no-dereference", tree, tmp_path / "back"], check=True)
     aenv("download", "a tree/é&=%.bin")
     assert (tmp_path / "é&=%.bin").read_bytes() == payload

@@ -60,6 +60,10 @@ impl Job<'_> {
         )
     }
 
+    fn starts_services(self) -> bool {
+        matches!(self, Self::Finish(built, _) if built.start_command.is_some() || built.ready_command.is_some())
+    }
+
     fn keeps_memory(self) -> bool {
         matches!(self, Self::Finish(Built { start_command: Some(_), .. }, _))
     }
@@ -287,7 +291,8 @@ impl<'a> Run<'a> {
     }
 
     async fn in_vm(&mut self, origin: &Origin, job: Job<'_>) -> Result<Origin, Failure> {
-        let vm = self.start(origin, matches!(job, Job::Settle)).await?;
+        let from = if job.starts_services() { origin.clone() } else { without_services(origin) };
+        let vm = self.start(&from, matches!(job, Job::Settle)).await?;
         let captured = async {
             let config = self.work(&*vm, &origin.config, job).await?;
             let snapshot = vm.capture(job.keeps_memory(), config.clone()).await?;
@@ -320,7 +325,7 @@ impl<'a> Run<'a> {
                 }
                 Source::Stage { index, patterns, parents } => {
                     let stage = &self.stages[*index].origin;
-                    let other = self.start(stage, false).await?;
+                    let other = self.start(&without_services(stage), false).await?;
                     let from = Bench { agent: Agent::of(&*other), config: &stage.config, log: self.log };
                     let received = self.watch(&*other, bench.receive_from(number, &from, patterns, *parents));
                     let received = self.watch(vm, received).await;
@@ -388,10 +393,23 @@ async fn await_durable(builder: &Builder, id: SnapshotId) -> Result<SnapshotId, 
     builder.host.await_durable(id).await.map(|()| id)
 }
 
+/// As in Docker, a step runs alone: systemd may not be installed yet, and would empty `/tmp` under it.
+fn without_services(origin: &Origin) -> Origin {
+    let mut origin = origin.clone();
+    origin.config.env.remove("AENV_INIT");
+    origin
+}
+
 impl Builder {
     /// What `FROM reference` means, if that is in the store.
     pub async fn find_image(&self, reference: &str) -> Result<Option<Snapshot>, Error> {
         let name: Name = reference.parse()?;
+        // The other way round from a create, or a template named after its image would build on itself.
+        if let [_default, latest] = &name.candidates()[..]
+            && let Some(image) = self.host.find(&latest.to_string()).await?
+        {
+            return Ok(Some(image));
+        }
         match self.host.find(reference).await? {
             None if name.repository() == E2B_BASE && ["default", "latest"].contains(&name.version()) => {
                 Ok(self.host.find("base").await?)

@@ -44,12 +44,13 @@ pub async fn serve(mut guest: TcpStream, Context { uplink, mut policy }: Context
     let (Some(name), Some(mut server)) = (name, server) else {
         return if port == HTTP { guest.write_all(FORBIDDEN).await } else { Ok(()) };
     };
+    let address = server.peer_addr()?.ip();
     guest.set_nodelay(true)?;
     server.write_all(&opening).await?;
     drop(opening);
     let is_cut = tokio::select! {
         copied = copy_bidirectional(&mut guest, &mut server) => copied.is_err(),
-        _ = policy.wait_for(|policy| policy.denies_all() && !policy.allows_name(&name)) => true,
+        _ = policy.wait_for(|policy| !policy.allows_name(&name) && !policy.allows_address(address)) => true,
     };
     // With a reset, since a clean end could pass for the end of a body.
     if is_cut { guest.set_zero_linger() } else { Ok(()) }

@@ -123,6 +123,12 @@ impl Policy {
         !self.denies_all() || self.allowed_ranges() == [EVERYWHERE] || self.allows_name(name)
     }
 
+    pub(crate) fn allows_address(&self, address: std::net::IpAddr) -> bool {
+        let covers =
+            |ranges: Vec<Ipv4Net>| ranges.into_iter().any(|range| IpNet::from(range).contains(&address));
+        covers(self.allowed_ranges()) || !covers(self.denied_ranges())
+    }
+
     pub(crate) fn allows_name(&self, name: &str) -> bool {
         let name = canonical(name);
         is_domain(&name)
@@ -220,6 +226,13 @@ mod tests {
         }
         assert_eq!(policy(&[], &["a.org"]), Err(PolicyError::Denied("a.org".into())));
         assert_eq!(policy(&["a.org"], &["1.1.1.1"]), Err(PolicyError::PointlessDomain));
+    }
+
+    #[test]
+    fn an_address_that_is_allowed_wins() {
+        let policy = policy(&["1.1.1.1"], &["1.1.1.0/24"]).unwrap();
+        let verdicts = ["1.1.1.1", "1.1.1.2", "1.1.2.1"].map(|it| policy.allows_address(it.parse().unwrap()));
+        assert_eq!(verdicts, [true, false, true]);
     }
 
     #[test]

@@ -28,7 +28,9 @@ pub async fn upload(api: &Api, sandbox: &Sandbox, local: &Path, remote: &str) ->
     let unreadable = || format!("cannot read {}", local.display());
     let found = local.metadata().with_context(unreadable)?;
     let mut target = remote.to_owned();
-    if remote.ends_with('/') || stat(envd, remote).await?.is_some_and(|entry| is_folder(&entry)) {
+    let goes_inside =
+        remote.ends_with('/') || stat(envd, remote).await?.is_some_and(|entry| is_folder(&entry));
+    if goes_inside && !means_contents(local) {
         let whole = std::path::absolute(local)?;
         let name = whole.file_name().and_then(|name| name.to_str());
         target =
@@ -37,12 +39,14 @@ pub async fn upload(api: &Api, sandbox: &Sandbox, local: &Path, remote: &str) ->
     if !found.is_dir() {
         let file = File::open(local).await.with_context(unreadable)?;
         let path = send(envd, file, found.is_file().then_some(found.len()), &target).await?;
-        let is_program = found.is_file() && found.permissions().mode() & 0o100 != 0;
-        return if is_program { script(envd, r#"chmod +x -- "$1""#, &[&path]).await } else { Ok(()) };
+        let mode = format!("{:o}", found.permissions().mode() & 0o755);
+        let is_unusual = found.is_file() && mode != "644";
+        return if is_unusual { script(envd, r#"chmod "$2" "$1""#, &[&path, &mode]).await } else { Ok(()) };
     }
     let mut archive = tar::Builder::new(tempfile::NamedTempFile::new()?);
     archive.follow_symlinks(false);
-    archive.append_dir_all(".", local).with_context(unreadable)?;
+    // With no entry for the folder itself, so that one which exists keeps its mode.
+    archive.append_dir_all("", local).with_context(unreadable)?;
     let archive = archive.into_inner()?;
     let length = archive.as_file().metadata()?.len();
     let staged = send(envd, File::open(archive.path()).await?, Some(length), &stage(archive.path())).await?;
@@ -58,7 +62,7 @@ pub async fn download(api: &Api, sandbox: &Sandbox, remote: &str, local: &Path) 
         return receive(envd, remote, tokio::io::stdout()).await;
     }
     // The name is the one that was typed, never one that the guest chose.
-    let target: PathBuf = match Path::new(remote).file_name() {
+    let target: PathBuf = match Path::new(remote).file_name().filter(|_| !means_contents(remote.as_ref())) {
         Some(name) if local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/") => {
             local.join(name)
         }
@@ -68,7 +72,7 @@ pub async fn download(api: &Api, sandbox: &Sandbox, remote: &str, local: &Path) 
     if target.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
         return receive(envd, remote, File::create(&target).await.with_context(unwritable)?).await;
     }
-    let mode = if entry["mode"].as_u64().is_some_and(|mode| mode & 0o100 != 0) { 0o777 } else { 0o666 };
+    let mode = entry["mode"].as_u64().unwrap_or(0o644) as u32 & 0o777 | 0o600;
     let beside =
         if target.is_dir() { target.clone() } else { std::path::absolute(&target)?.with_file_name("") };
     let partial = tempfile::Builder::new().permissions(PermissionsExt::from_mode(mode)).tempfile_in(beside);
@@ -140,6 +144,11 @@ async fn script(envd: Envd<'_>, code: &str, arguments: &[&str]) -> Result<()> {
             }
         }
     }
+}
+
+/// `Path` itself drops a last `.`.
+fn means_contents(path: &Path) -> bool {
+    path == Path::new(".") || path.as_os_str().as_encoded_bytes().ends_with(b"/.")
 }
 
 fn is_folder(entry: &Value) -> bool {
