@@ -79,7 +79,7 @@ def main() -> None:
         with node.serving():
             print(f"{node.vmm()}, disks on {node.status()['front_end']}, programs from {node.programs}")
             bench = Bench(node, BareVms(node, Path(folder)), counts)
-            # In the table's order, which has density first, while nothing else has been cached.
+            # In the table's order, which has those that count memory first, while little else has been cached.
             for name in (name for name in ROWS if name in counts.rows):
                 print(f"{name}: {ROWS[name].__doc__} (load {os.getloadavg()[0]:.1f})", flush=True)
                 ROWS[name](bench)

@@ -199,4 +199,4 @@ def density(bench: Bench) -> None:
         measure("after a pause and a resume", 12)
 
 
-ROWS = {row.__name__: row for row in [density, freed, steps, file, writes, starts, pause, forks, cycles]}
+ROWS = {row.__name__: row for row in [density, cycles, freed, steps, file, writes, starts, pause, forks]}
