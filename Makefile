@@ -59,6 +59,7 @@ test: needs-test assets $(VENV)/tests.installed
 	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(TWO_AT_ONCE) -m 'not long and not harness' $(PYTEST_FLAGS)
 
 test-long: needs-test assets $(VENV)/tests.installed
+	scripts/install-clients target/clients
 	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
 
 test-harnesses: needs-test assets $(VENV)/tests.installed

@@ -97,6 +97,7 @@ def test_files(guest):
         guest.files.read(name)
 
 
+@pytest.mark.long
 def test_output_that_nobody_reads_does_not_pile_up(guest):
     def envds_kib():
         return int(sh(guest, "awk '/RssAnon/ {print $2}' /proc/1/status"))

@@ -90,7 +90,9 @@ def test_main_job(path, store_settings):
 
         sandbox = Sandbox.create("team/py:1", **PATIENT)
         assert_runs_on(path, node)
-        namespace = Path(f"/proc/{node.vmms()[0]}/ns/net").readlink()
+        # Held open, or another test's VM could get a namespace with the same number.
+        held = os.open(f"/proc/{node.vmms()[0]}/ns/net", os.O_RDONLY)
+        namespace = Path(f"/proc/self/fd/{held}").readlink()
 
         # The second line is printed only once the first has been received.
         script = "import sys; print('first', flush=True); print(input())"
@@ -168,6 +170,7 @@ def test_main_job(path, store_settings):
         node.assert_idle()
         eventually(lambda: ublk_devices() == devices_before, "the ublk devices are gone")
         assert namespace not in occupied_namespaces()
+        os.close(held)
         print(
             f"{path}: cold start fetched {cold_bytes} bytes; pauses stored {first_pause} and {second_pause}"
         )

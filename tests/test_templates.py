@@ -301,6 +301,7 @@ def test_an_image_is_imported_with_its_login(node, tiny, tmp_path):
     assert output("private", "cat /lib/old") == ["old"]
 
 
+@pytest.mark.long
 def test_the_images_package_manager_adds_what_it_lacks(node, tmp_path):
     control = (
         "Package: procps\nVersion: 9:99\nArchitecture: all\nMaintainer: nobody\nDescription: a stand-in\n"

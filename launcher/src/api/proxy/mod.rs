@@ -21,6 +21,7 @@ use super::error::ApiError;
 use super::requests::DEFAULT_TIMEOUT_SECONDS;
 use crate::error::Error;
 use crate::key::same_secret;
+use crate::sandbox::State::Parked;
 use crate::sandbox::{Connect, Content, Sandbox, Size, Visit};
 use exchange::Target;
 use route::{Route, TRAFFIC_TOKEN};
@@ -66,6 +67,9 @@ async fn pass_on(api: &Api, route: Route, request: Request) -> Result<Response, 
         let message =
             "the sandbox's ports are private, and the header E2B-Traffic-Access-Token is missing or wrong";
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    }
+    if port == AGENT_PORT && request.uri().path() == "/health" && matches!(record.state, Parked) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
     }
     // envd checks its token itself, but a stranger is not to cost a restore.
     let (guest, visit) = if port != AGENT_PORT || route.proves(&record.token) {
