@@ -107,6 +107,11 @@ async fn damage_is_an_error_by_a_blocks_crc_at_the_origin_and_by_the_locator_in_
         register(&node, &origin, &[server.push("app", &bare_blob(&[(0, &data)])).await]).await.unwrap();
     node.verify(&node.open_stack(&disk.layers).await.unwrap()).await.unwrap();
     damage(site.objects("blobs").remove(0));
-    assert_fails(try_read(&node, &disk, 0, MIB).await, "another checksum");
-    assert!(read(&node, &disk, MIB / 2, MIB / 2).await == data[MIB / 2..]);
+    // The second read joins the request of the first, and the damage must not fail it too.
+    let stack = node.open_stack(&disk.layers).await.unwrap();
+    let (mut whole, mut sound) = (vec![0; MIB], vec![0; MIB / 2]);
+    let (first, second) = tokio::join!(stack.read(0, &mut whole), stack.read(MIB as u64 / 2, &mut sound));
+    assert_fails(first.map(|()| whole), "another checksum");
+    second.unwrap();
+    assert!(sound == data[MIB / 2..]);
 }

@@ -134,8 +134,11 @@ fn expand(claims: &Claims, run: &Run, bytes: &[u8]) -> Result<(), FormatError> {
 }
 
 async fn read_blob(claims: &Arc<Claims>, run: &Run) -> Result<()> {
-    let (claims, wanted): (_, Vec<_>) = (claims.clone(), run.wanted().cloned().collect());
-    let windows: Vec<Bytes> = windows::read(&claims.fetcher, &wanted).await?;
-    let deliver = move || wanted.iter().zip(windows).for_each(|(it, data)| claims.deliver(it, data, false));
-    Ok(tokio::task::spawn_blocking(deliver).await?)
+    let (owed, wanted): (_, Vec<_>) = (claims.clone(), run.wanted().cloned().collect());
+    let deliver: windows::Deliver = Arc::new(move |window, data| {
+        if owed.is_open(window) {
+            owed.deliver(window, data, false);
+        }
+    });
+    windows::read(&claims.fetcher, &wanted, &deliver).await
 }

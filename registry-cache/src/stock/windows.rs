@@ -27,26 +27,33 @@ pub fn stored_range(window: &Wanted) -> Range<u64> {
     stock(std::slice::from_ref(window)).stored_range(window.number)
 }
 
-/// Returns the windows in the run's order.
-pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted]) -> Result<Vec<Bytes>> {
+/// Takes each window that has passed its check, perhaps more than once. It may block.
+pub type Deliver = Arc<dyn Fn(&Wanted, Bytes) + Send + Sync>;
+
+pub async fn read(fetcher: &Arc<Fetcher>, run: &[Wanted], deliver: &Deliver) -> Result<()> {
     let stock = stock(run);
     let range = stock.stored_range(run[0].number).start..stock.stored_range(run[run.len() - 1].number).end;
     // The keys were chosen before this test, so bytes from the origin never get a verified one.
     if !stock.is_verified() {
-        match read_unverified(fetcher, run, range.clone()).await {
+        match read_unverified(fetcher, run, range.clone(), deliver).await {
             Err(_) if stock.refresh(fetcher).await.is_ok() && stock.is_verified() => {}
             outcome => return outcome,
         }
     }
-    fetcher.store.get_checked(&keys::blob(stock.id), Some(range), |bytes| expand(run, bytes)).await
+    fetcher.store.get_checked(&keys::blob(stock.id), Some(range), |bytes| expand(run, bytes, deliver)).await
 }
 
-async fn read_unverified(fetcher: &Arc<Fetcher>, run: &[Wanted], range: Range<u64>) -> Result<Vec<Bytes>> {
+async fn read_unverified(
+    fetcher: &Arc<Fetcher>,
+    run: &[Wanted],
+    range: Range<u64>,
+    deliver: &Deliver,
+) -> Result<()> {
     let stock = stock(run);
     let known = stock.origin.lock().clone();
     let mut failure = None;
     if let Some(connection) = known {
-        match read_origin(fetcher, &connection, run, range.clone()).await {
+        match read_origin(fetcher, &connection, run, range.clone(), deliver).await {
             Err(error) => failure = Some((connection.origin, error)),
             done => return done,
         }
@@ -57,7 +64,7 @@ async fn read_unverified(fetcher: &Arc<Fetcher>, run: &[Wanted], range: Range<u6
         return Err(error);
     }
     *stock.origin.lock() = Some(latest.clone());
-    read_origin(fetcher, &latest, run, range).await
+    read_origin(fetcher, &latest, run, range, deliver).await
 }
 
 async fn read_origin(
@@ -65,34 +72,46 @@ async fn read_origin(
     Connection { origin, repository }: &Connection,
     run: &[Wanted],
     range: Range<u64>,
-) -> Result<Vec<Bytes>> {
+    deliver: &Deliver,
+) -> Result<()> {
     let digest = &stock(run).digest;
     let permit = fetcher.origin_permits.acquire().await;
     let bytes = repository.blob_range(digest, range).await.map_err(|error| origin.failed(digest, &error))?;
     drop(permit);
-    expand(run, bytes).await?.map_err(|error| origin.failed(digest, &error))
+    expand(run, bytes, deliver).await?.map_err(|error| origin.failed(digest, &error))
 }
 
-/// Checks and decompresses the windows of a run.
-async fn expand(run: &[Wanted], bytes: Bytes) -> Result<Result<Vec<Bytes>, FormatError>, Error> {
-    let run = run.to_vec();
+/// Delivers each window that passes its check, so that a damaged one does not take its neighbours with it.
+async fn expand(run: &[Wanted], bytes: Bytes, deliver: &Deliver) -> Result<Result<(), FormatError>, Error> {
+    let (run, deliver) = (run.to_vec(), deliver.clone());
     let expand = move || {
-        let (stock, mut rest, mut chunks) = (stock(&run), &bytes[..], Vec::new());
-        for Wanted { number, chunk, .. } in &run {
-            let Range { start, end } = stock.stored_range(*number);
-            let stored =
-                rest.split_off(..(end - start) as usize).ok_or_else(|| FormatError::damaged("too short"))?;
-            if stock.checksums.get().is_some_and(|checksums| checksums[*number as usize] != xxh3_64(stored)) {
-                return Err(FormatError::damaged(format!("bytes {start} to {end} have another checksum")));
-            }
-            let mut data =
-                stock.packing.unpack(stock.expanded_range(*number), stored).map_err(FormatError::damaged)?;
-            data.resize(chunk.size as usize, 0);
-            chunks.push(data.into());
+        let start = stored_range(&run[0]).start;
+        if stored_range(&run[run.len() - 1]).end - start > bytes.len() as u64 {
+            return Err(FormatError::damaged("too short"));
         }
-        Ok(chunks)
+        let mut outcome = Ok(());
+        for window in &run {
+            let range = stored_range(window);
+            match unpack(window, &bytes[(range.start - start) as usize..(range.end - start) as usize]) {
+                Ok(data) => deliver(window, data),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome
     };
     Ok(tokio::task::spawn_blocking(expand).await?)
+}
+
+fn unpack(window: &Wanted, stored: &[u8]) -> Result<Bytes, FormatError> {
+    let (stock, number) = (stock(std::slice::from_ref(window)), window.number);
+    if stock.checksums.get().is_some_and(|checksums| checksums[number as usize] != xxh3_64(stored)) {
+        let Range { start, end } = stock.stored_range(number);
+        return Err(FormatError::damaged(format!("bytes {start} to {end} have another checksum")));
+    }
+    let mut data =
+        stock.packing.unpack(stock.expanded_range(number), stored).map_err(FormatError::damaged)?;
+    data.resize(window.chunk.size as usize, 0);
+    Ok(data.into())
 }
 
 fn stock(run: &[Wanted]) -> &Stock {
