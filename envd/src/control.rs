@@ -83,6 +83,11 @@ impl Controlled {
             }
             Call::FreezeDisk => self.machine.lock().freezer.freeze()?,
             Call::ThawDisk => self.machine.lock().freezer.thaw()?,
+            Call::SyncDisk => {
+                // Not under the lock, which a thaw must be able to take.
+                let filesystems = self.machine.lock().freezer.filesystems()?;
+                filesystems.iter().try_for_each(nix::unistd::syncfs).step("write out a filesystem")?;
+            }
             Call::Activity => return Ok(Reply { activity: Some(self.activity()?), ..Reply::default() }),
             Call::Report => {
                 let usage = usage::resources().step("measure the guest")?;

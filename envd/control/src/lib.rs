@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::report::{Event, Report, Usage};
 
 /// Raised whenever a call or a field is added.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The version of E2B's envd whose behaviour the agent offers. Clients turn features on by it.
 pub const E2B_VERSION: &str = "0.6.4";
@@ -78,6 +78,8 @@ pub enum Call {
     FreezeDisk,
     /// Undoes [`Call::FreezeDisk`], if there was one. Since version 2.
     ThawDisk,
+    /// Writes out all that the filesystems hold, and stops nobody. Since version 5.
+    SyncDisk,
     /// Asks for [`Reply::activity`]. Since version 2.
     Activity,
     /// Gives the host all the memory that the guest can do without. Since version 2.

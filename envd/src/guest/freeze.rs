@@ -19,10 +19,15 @@ pub struct Freezer {
 }
 
 impl Freezer {
+    /// A folder on each writable one.
+    pub fn filesystems(&self) -> Result<Vec<File>, StepError> {
+        let folders = self.drives.iter().map(File::try_clone).chain([File::open("/")]);
+        folders.collect::<Result<_, _>>().step("open the filesystems")
+    }
+
     /// Stops all writers, writes out every dirty page and empties the journals.
     pub fn freeze(&mut self) -> Result<(), StepError> {
-        let folders = self.drives.iter().map(File::try_clone).chain([File::open("/")]);
-        for folder in folders.collect::<Result<Vec<_>, _>>().step("open the filesystems")? {
+        for folder in self.filesystems()? {
             // The bulk is written while commands still run. An error here is one that the freeze meets too.
             let _ = nix::unistd::syncfs(&folder);
             // SAFETY: FIFREEZE ignores its argument.

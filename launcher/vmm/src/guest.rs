@@ -139,6 +139,11 @@ impl Guest {
         self.call(patience, || Call::FreezeDisk).await.map(drop)
     }
 
+    /// Returns once the drives hold all that the guest wrote before the call, some of it in their journals.
+    pub async fn sync_disk(&self, patience: Duration) -> Result<(), GuestError> {
+        self.call(patience, || Call::SyncDisk).await.map(drop)
+    }
+
     /// Does nothing unless the disk is frozen.
     pub async fn thaw_disk(&self, patience: Duration) -> Result<(), GuestError> {
         self.call(patience, || Call::ThawDisk).await.map(drop)
