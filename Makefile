@@ -16,7 +16,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scr
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
-.PHONY: test-harnesses test-images-long test-gc-long
+.PHONY: test-harnesses test-images-long test-gc-long chaos chaos-lab
 .PHONY: bench-proxy bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
 .NOTPARALLEL:
 
@@ -68,6 +68,21 @@ test-harnesses: needs-test assets $(VENV)/tests.installed
 
 test-lab: needs-lab assets $(VENV)/tests.installed
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-5400} $(AS_ROOT) tests/lab/run $(PYTEST) -v -m lab $(PYTEST_FLAGS)
+
+CHAOS = AENV_CHAOS_OPERATIONS=$(OPERATIONS) AENV_CHAOS_FAULTS=$(FAULTS) AENV_CHAOS_SEED=$(SEED) AENV_CHAOS_SECONDS=$(SECONDS)
+OPERATIONS ?= 2000
+FAULTS ?= 100
+SEED ?= 1
+SECONDS ?= 7200
+
+chaos: needs-test assets $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(AS_ROOT) env $(CHAOS) $(PYTEST) -s -k test_chaos $(PYTEST_FLAGS)
+
+chaos-lab: SECONDS = 43200
+chaos-lab: needs-lab assets $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(AS_ROOT) env LAB_TIMEOUT=$$(($(SECONDS) + 3600)) $(CHAOS) tests/lab/run $(PYTEST) -s -k test_chaos -m lab $(PYTEST_FLAGS)
 
 # The random tests of imports and exports, with many more seeds, and those that move gigabytes.
 test-images-long: needs-test

@@ -1,6 +1,6 @@
 """Measures a catalogue of 1.5 million images against one of a thousand: lookups, the cache, GC and fsck.
 
-Run it with `make bench-scale`, as root. It needs 40 GB and 8 million inodes under /var/tmp.
+Run it with `make bench-scale`, as root. It needs 40 GB and 8 million inodes in its folder.
 """
 
 import argparse
@@ -239,11 +239,12 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=1_500_000, help="in the folder store")
     parser.add_argument("--s3-images", type=int, default=100_000, help="on the S3 server")
     parser.add_argument("--only", choices=["related", "s3", "folder"], action="append")
+    parser.add_argument("--folder", default="/var/tmp", help="where the stores are made")
     options = parser.parse_args()
     if min(options.images, options.s3_images) <= FEW:
         parser.error(f"a large catalogue has more than {FEW} images")
     for part in options.only or ["related", "s3", "folder"]:
-        with tempfile.TemporaryDirectory(prefix="aenv-scale-", dir="/var/tmp") as work:
+        with tempfile.TemporaryDirectory(prefix="aenv-scale-", dir=options.folder) as work:
             if part == "related":
                 half_deleted(Path(work))
             elif part == "s3":

@@ -38,7 +38,8 @@ def test_e2bs_command(node):
 
 
 def test_every_documented_route_but_health_needs_the_key(node):
-    paths = httpx.get(f"{node.url}/openapi.json", trust_env=False).json()["paths"]
+    assert httpx.get(f"{node.url}/openapi.json", trust_env=False).status_code == 401
+    paths = node.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, item in paths.items() for method in item if item[method]["security"]]
     assert {"/health"} <= set(paths) - {path for _, path in routes} and len(routes) > 30
     for method, path in routes:

@@ -75,10 +75,6 @@ def test_drives_are_part_of_forks_pauses_and_snapshots(node_on_path, tmp_path):
 
 def test_a_snapshot_as_a_drive_never_lacks_unsynced_writes(node, sandbox):
     sh(sandbox, "echo work >answer")
-    with_memory = sandbox.create_snapshot().snapshot_id
-    drive = f"path=/work,from={with_memory}"
-    assert "memory: false" in node.refuses("aenv", "start", "base", "-d", "--drive", drive)
-    Sandbox.delete_snapshot(with_memory)
     snapshot = sandbox.create_snapshot(mode="filesystem").snapshot_id
     grader = node.run(
         "aenv", "start", "base", "-d", "--drive", f"path=/work,from={snapshot},folder=home"

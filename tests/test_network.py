@@ -153,3 +153,15 @@ def test_a_build_reaches_what_a_sandbox_does(node):
     steps = f"curl -s one.test > fetched && ! curl -s --max-time 100 {PRIVATE}"
     Template.build(Template().from_template("base").run_cmd(steps), "fetching")
     assert Sandbox.create("fetching").files.read("fetched") == f"{ONE} saw {NODE}"
+
+
+def test_a_guests_rate_is_limited(node):
+    sandbox = node.create(limits={"networkBytesPerSecond": 1 << 20})
+    echo = f"""import socket, time
+start, line, link = time.monotonic(), bytes(65535) + b"\\n", socket.create_connection(("{ONE}", 7)).makefile("rwb")
+for _ in range(64):
+    link.write(line), link.flush()
+    assert link.readline() == line
+print(time.monotonic() - start)"""
+    # A slow host only makes it take longer. One second's worth may go at once.
+    assert float(sandbox.commands.run(f"python3 -c '{echo}'", timeout=900).stdout) > 2.5

@@ -1,7 +1,6 @@
 """VMs outlive both daemons, and a sandbox that cannot go on ends and says why."""
 
 import os
-import re
 import signal
 
 import pytest
@@ -122,8 +121,11 @@ def test_a_guest_waits_for_the_store_and_then_ends_as_a_storage_fault(node, outa
     assert reader.wait().stdout == sandbox.commands.run(again, user="root", **PATIENT).stdout
 
     reader = sandbox.commands.run("sleep 3; cat /usr/bin/* | wc -c", background=True, **PATIENT)
+    waited = node.outcome(sandbox.sandbox_id)["storageStallMs"]
     outage()
     assert "storage fault" in why_it_ended(node, sandbox)
+    outcome = node.outcome(sandbox.sandbox_id)
+    assert outcome["platformFault"] and outcome["storageStallMs"] > waited + 9000 > 9000
     with pytest.raises(Exception, match=r"killed|not running|storage fault"):
         reader.wait()
     node.assert_idle()
@@ -203,6 +205,28 @@ def test_sandboxes_end_with_a_reason_when_blockd_and_its_keeper_both_die(node):
     for number in [signal.SIGSTOP, signal.SIGKILL]:
         for pid in daemons:
             os.kill(pid, number)
-    # Its VMM may fall over the lost memory file before the fault is reported.
-    assert re.search("storage fault|the VMM ended", why_it_ended(node, running))
+    assert node.await_end(running.sandbox_id)["reason"] == "storage_fault"
     assert paused.connect(**PATIENT).files.read("kept") == "yes"
+
+
+@pytest.mark.parametrize("by", ["command", "systemd"])
+def test_an_orderly_shutdown_pauses_every_sandbox(node, by):
+    sandbox = Sandbox.create(**PATIENT)
+    sandbox.files.write("/dev/shm/kept", "in memory")
+    if by == "command":
+        assert "paused and durable: 1" in node.run("aenv-server", "shutdown").stdout
+        eventually(lambda: not node.processes(), "nothing runs")
+    else:
+        systemctl = node.folder / "systemctl"
+        systemctl.touch(0o755)
+        node.env["PATH"] = f"{node.folder}:{node.env['PATH']}"
+        for state, vmms in [("running", 1), ("stopping", 0)]:
+            systemctl.write_text(f"#!/bin/sh\necho {state}")
+            node.kill_server()
+            node.start().server.terminate()
+            assert (node.server.wait(), len(node.vmms())) == (0, vmms)
+        node.reset()
+    node.start()
+    assert sandbox.get_info().state == SandboxState.PAUSED
+    assert sandbox.connect(**PATIENT).files.read("/dev/shm/kept") == "in memory"
+    sandbox.kill()

@@ -31,6 +31,10 @@ pub enum Error {
     Deed { id: String, source: serde_json::Error },
     #[error("the guest's agent does not answer")]
     Unresponsive(#[source] aenv_vmm::GuestError),
+    #[error("the server ended before this child had started")]
+    Interrupted,
+    #[error("the node is shutting down")]
+    ShuttingDown,
     #[error("storage failed: {0}")]
     StorageFault(String),
     #[error("cannot write the sandbox's record")]

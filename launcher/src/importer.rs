@@ -1,4 +1,4 @@
-//! Running `aenv-image import` without privileges, since what it parses is hostile.
+//! Running `aenv-image` without privileges, since what it parses is hostile.
 //!
 //! It runs as `nobody`, who may be unable to reach the program, the store or the credentials where they lie.
 //! So it gets a mount namespace of its own, in which a small tmpfs shows it those and nothing else of root's.
@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use aenv_registry_cache::{S3Access, StoreUrl};
+use aenv_registry_cache::{S3Access, SnapshotId, StoreUrl};
 use aenv_settings::{Settings, sibling_program};
 use anyhow::Context;
 use nix::mount::{MsFlags, mount};
@@ -51,6 +51,41 @@ pub struct Login {
 
 /// Starts an import, with its two outputs piped. `flags` are those of `aenv-image import`.
 pub async fn spawn(settings: &Settings, source: Source, flags: &[String]) -> anyhow::Result<Child> {
+    let (stage, (mut command, mut shown)) = (Path::new(STAGE), prepare(settings).await?);
+    command.arg("import").args(flags);
+    let mut given = Vec::new();
+    match source {
+        Source::Registry { reference, login } => {
+            given.extend(registry_logins(&reference, login)?.map(|logins| (".docker/config.json", logins)));
+            command.args(["--registry-only", "--", &reference])
+        }
+        Source::Empty => {
+            given.push(("source", empty_archive()?));
+            command.arg(format!("rootfs:{STAGE}/source"))
+        }
+        Source::RootFilesystem(path) => {
+            shown.push((path, stage.join("source")));
+            command.arg(format!("rootfs:{STAGE}/source"))
+        }
+    };
+    launch(command, shown, given).await
+}
+
+/// Starts a comparison, which prints JSON and ends if it is dropped.
+pub async fn spawn_diff(
+    settings: &Settings,
+    old_and_new: [SnapshotId; 2],
+    path: &str,
+    limit: u32,
+) -> anyhow::Result<Child> {
+    let (mut command, shown) = prepare(settings).await?;
+    command.args(["diff", "--json", &format!("--path={path}"), &format!("--limit={limit}")]);
+    command.args(old_and_new.map(|id| id.to_string())).kill_on_drop(true);
+    launch(command, shown, Vec::new()).await
+}
+
+/// Returns the command so far, and the paths that it must be shown, each with its place.
+async fn prepare(settings: &Settings) -> anyhow::Result<(Command, Vec<(PathBuf, PathBuf)>)> {
     let stage = Path::new(STAGE);
     let mut shown = vec![(sibling_program("aenv-image")?, stage.join("aenv-image"))];
     let mut command = Command::new(&shown[0].1);
@@ -70,23 +105,14 @@ pub async fn spawn(settings: &Settings, source: Source, flags: &[String]) -> any
             command.gid(NOBODY).env("AENV_STORE", &settings.store).envs(variables);
         }
     }
-    command.arg("import").args(flags);
-    let mut given = Vec::new();
-    match source {
-        Source::Registry { reference, login } => {
-            given.extend(registry_logins(&reference, login)?.map(|logins| (".docker/config.json", logins)));
-            command.args(["--registry-only", "--", &reference])
-        }
-        Source::Empty => {
-            given.push(("source", empty_archive()?));
-            command.arg(format!("rootfs:{STAGE}/source"))
-        }
-        Source::RootFilesystem(path) => {
-            shown.push((path, stage.join("source")));
-            command.arg(format!("rootfs:{STAGE}/source"))
-        }
-    };
+    Ok((command, shown))
+}
 
+async fn launch(
+    mut command: Command,
+    shown: Vec<(PathBuf, PathBuf)>,
+    given: Vec<(&'static str, Vec<u8>)>,
+) -> anyhow::Result<Child> {
     // Namespaces belong to threads, and a child gets those of the thread that starts it.
     let (runtime, (started, child)) = (tokio::runtime::Handle::current(), tokio::sync::oneshot::channel());
     std::thread::Builder::new().name("importer".into()).spawn(move || {

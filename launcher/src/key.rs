@@ -1,45 +1,109 @@
-//! The API key.
+//! API keys: the server's own, and those that have been added with it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use aenv_registry_cache::format::Format;
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+const KEYS: Format = Format { name: "list of keys", magic: *b"AENVKEYS", version: 1 };
+/// Each request is compared with them all.
+pub const MOST_KEYS: usize = 1000;
+
 /// Who may call the API.
-#[derive(Clone)]
-pub enum KeyPolicy {
-    /// Any key will do, though one must be sent: a web page cannot add that header to a request unasked.
-    Any,
-    Only(String),
+pub struct Keys {
+    /// With none, any key will do, though one must be sent: a web page cannot add that header to a request unasked.
+    own: Option<String>,
+    path: PathBuf,
+    added: RwLock<Vec<AddedKey>>,
+    changing: Mutex<()>,
 }
 
-impl KeyPolicy {
+/// The key itself is not kept.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AddedKey {
+    pub id: String,
+    pub name: String,
+    pub created_at: Timestamp,
+    #[serde(with = "hex")]
+    sha256: [u8; 32],
+}
+
+impl Keys {
+    pub fn open(own: Option<String>, path: PathBuf) -> io::Result<Self> {
+        let added = match KEYS.read_file(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read?,
+        };
+        Ok(Self { own, path, added: added.into(), changing: Mutex::default() })
+    }
+
+    pub fn accepts(&self, offered: &[u8]) -> bool {
+        self.own.is_none() | self.is_secret(offered)
+    }
+
+    /// Only the server's own key may add and revoke others, or one could outlive its revocation.
+    pub fn may_manage(&self, offered: &[u8]) -> bool {
+        self.own.as_ref().is_none_or(|own| same_secret(own.as_bytes(), offered))
+    }
+
     /// Whether a guest must not see this.
     pub fn is_secret(&self, text: &[u8]) -> bool {
-        matches!(self, Self::Only(_)) && self.accepts(text)
+        let (digest, is_own) = (Sha256::digest(text), self.own.is_some() && self.may_manage(text));
+        self.added.read().iter().fold(is_own, |found, key| found | bool::from(key.sha256.ct_eq(&digest[..])))
     }
 
     /// What only a server with this key can make, on any node.
     pub fn sign(&self, message: &str) -> String {
-        let key = if let Self::Only(key) = self { key.as_bytes() } else { b"" };
+        let key = self.own.as_deref().unwrap_or_default().as_bytes();
         blake3::keyed_hash(&blake3::derive_key("aenv signed URL 1", key), message.as_bytes()).to_string()
     }
 
-    pub fn accepts(&self, offered: &[u8]) -> bool {
-        match self {
-            Self::Any => true,
-            Self::Only(key) => same_secret(key.as_bytes(), offered),
-        }
+    pub fn list(&self) -> Vec<AddedKey> {
+        self.added.read().clone()
+    }
+
+    /// Returns it with the key, or `None` if there are too many. It blocks.
+    pub fn add(&self, name: String) -> io::Result<Option<(AddedKey, String)>> {
+        let (key, id) = (generate(), hex::encode(rand::random::<[u8; 8]>()));
+        let added = AddedKey { id, name, created_at: Timestamp::now(), sha256: Sha256::digest(&key).into() };
+        self.change(|keys| (keys.len() < MOST_KEYS).then(|| keys.push(added.clone())).map(|()| (added, key)))
+    }
+
+    /// Returns whether there was one. It blocks.
+    pub fn revoke(&self, id: &str) -> io::Result<bool> {
+        self.change(|keys| keys.extract_if(.., |key| key.id == id).count() > 0)
+    }
+
+    /// No power cut may bring a revoked key back, or damage the list.
+    fn change<T>(&self, change: impl FnOnce(&mut Vec<AddedKey>) -> T) -> io::Result<T> {
+        let (_only_one, mut keys) = (self.changing.lock(), self.list());
+        let (outcome, staged) = (change(&mut keys), self.path.with_extension("staged"));
+        KEYS.write_file(&staged, &keys)?;
+        File::open(&staged)?.sync_all()?;
+        fs::rename(staged, &self.path)?;
+        *self.added.write() = keys;
+        crate::records::sync(&self.path).map(|()| outcome)
     }
 }
 
+/// Hashes are compared, so that not even the length shows.
 pub fn same_secret(secret: &[u8], offered: &[u8]) -> bool {
-    secret.ct_eq(offered).into()
+    Sha256::digest(secret)[..].ct_eq(&Sha256::digest(offered)[..]).into()
 }
 
-/// The key in the file, which is generated if there is none. Some E2B SDKs accept only this shape.
+/// Some E2B SDKs accept only this shape.
+fn generate() -> String {
+    format!("e2b_{}", hex::encode(rand::random::<[u8; 20]>()))
+}
+
+/// The key in the file, which is generated if there is none.
 pub fn load_or_generate(path: &Path) -> io::Result<String> {
     let mut file = File::options().append(true).create(true).mode(0o600).open(path)?;
     file.lock()?;
@@ -48,7 +112,7 @@ pub fn load_or_generate(path: &Path) -> io::Result<String> {
     if !kept.is_empty() {
         return Ok(kept.into());
     }
-    let key = format!("e2b_{}", hex::encode(rand::random::<[u8; 20]>()));
+    let key = generate();
     file.write_all(format!("{key}\n").as_bytes())?;
     file.sync_all().map(|()| key)
 }
@@ -60,6 +124,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn bytes_are_pinned() {
+        let (dir, sha256) = (tempfile::tempdir().unwrap(), hex::encode(Sha256::digest("secret")));
+        let body =
+            format!(r#"[{{"id":"i","name":"n","created_at":"2026-01-01T00:00:00Z","sha256":"{sha256}"}}]"#);
+        let path = dir.path().join("keys");
+        fs::write(&path, KEYS.seal(body.as_bytes())).unwrap();
+        let keys = Keys::open(Some("own".into()), path.clone()).unwrap();
+        assert!(keys.accepts(b"secret") && !keys.may_manage(b"secret") && !keys.revoke("other").unwrap());
+        let bytes = fs::read(path).unwrap();
+        assert_eq!(bytes[..bytes.len() - 16], [b"AENVKEYS\x01\0\0\0", body.as_bytes()].concat());
+    }
+
+    #[test]
     fn a_key_is_generated_once_and_one_that_was_typed_in_is_kept() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("api-key");
@@ -68,7 +145,7 @@ mod tests {
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 
         fs::write(&path, "\u{feff}mine\r\n").unwrap();
-        let policy = KeyPolicy::Only(load_or_generate(&path).unwrap());
+        let policy = Keys::open(load_or_generate(&path).ok(), dir.path().join("keys")).unwrap();
         assert!(policy.accepts(b"mine") && !policy.accepts(b"min") && !policy.accepts(b""));
     }
 }

@@ -14,8 +14,10 @@ mod host;
 mod importer;
 mod imports;
 mod key;
+mod ledger;
 mod memory;
 mod node;
+mod records;
 mod sandbox;
 mod tls;
 mod uplink;
@@ -50,6 +52,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Pause every sandbox, wait until that is safe, and then do as `reset` does
+    Shutdown,
     /// End every VM, device, mount and daemon of this home. Images and paused sandboxes stay
     Reset,
 }
@@ -74,6 +78,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         None => commands::serve::run(&settings, &server, cli.dev).await,
         Some(Command::Setup(options)) => commands::setup::run(&settings, &server, &options).await,
         Some(Command::Doctor { json }) => commands::doctor::run(&settings, &server, json).await,
+        Some(Command::Shutdown) => commands::shutdown::run(&settings, &server).await,
         Some(Command::Reset) => commands::reset::run(&settings).await,
     }
 }

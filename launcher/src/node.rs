@@ -7,17 +7,21 @@ use std::time::Duration;
 use aenv_blockd_client::{Client, Fault, Subject};
 use aenv_network::Uplink;
 use aenv_registry_cache::{Catalogue, Holder, SnapshotId, describe};
-use aenv_settings::ServerSettings;
+use aenv_settings::{Containment, ServerSettings};
 use aenv_vmm::{Shape, SlotPool, Vmm};
 use parking_lot::Mutex;
-use tokio::sync::{OnceCell, Semaphore, watch};
+use tokio::sync::{OnceCell, RwLock, RwLockReadGuard, Semaphore, watch};
 
+use crate::error::{Error, Result};
 use crate::host::GuestImage;
 use crate::memory::Memory;
+use crate::sandbox::Placement;
 use crate::sandbox::deeds::Deeds;
 
 /// Restores that run at once, for each core. More would only make each miss its time limit.
 const STARTS_PER_CORE: usize = 4;
+/// For what only adds to a report. It is long enough for blockd to restart.
+const BLOCKD_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What this host runs VMs with.
 pub struct Means {
@@ -41,6 +45,9 @@ pub struct Node {
     /// Apart, so that a parked sandbox never queues behind starts that are waiting for memory.
     pub wakes: Semaphore,
     pub start_limit: Duration,
+    pub containment: Containment,
+    /// Whether VMs may start. Each holds it while it does.
+    door: RwLock<bool>,
     faults: watch::Receiver<Vec<Fault>>,
 }
 
@@ -69,8 +76,36 @@ impl Node {
             starts,
             wakes: Semaphore::new(cores * STARTS_PER_CORE),
             start_limit: settings.start_limit,
+            containment: settings.containment,
+            door: true.into(),
             faults,
         }
+    }
+
+    pub async fn pass_door(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        Some(self.door.read().await).filter(|is_open| **is_open).ok_or(Error::ShuttingDown)
+    }
+
+    /// Waits for the VMs that are starting, and lets no other.
+    pub async fn close_door(&self) {
+        *self.door.write().await = false;
+    }
+
+    /// How long a VM has waited for storage.
+    pub async fn stalled_ms(&self, Placement { owner, process, .. }: &Placement) -> u64 {
+        let asked =
+            tokio::time::timeout(BLOCKD_PATIENCE, self.blockd.stalled(owner, Some(process.pid))).await;
+        asked.ok().and_then(Result::ok).map_or(0, |stalled| stalled.as_millis() as u64)
+    }
+
+    /// Asks blockd, since the latest report may be behind.
+    pub async fn fault_now(&self, Placement { owner, process, .. }: &Placement) -> Option<String> {
+        // The answer comes as soon as the faults are other than these, and no owner has an empty name.
+        let never = vec![Fault { subject: Subject::Owner(String::new()), cause: String::new() }];
+        let faults =
+            tokio::time::timeout(BLOCKD_PATIENCE, self.blockd.await_faults(never)).await.ok()?.ok()?;
+        let own = [Subject::Owner(owner.clone()), Subject::Process(process.pid)];
+        faults.into_iter().find(|fault| own.contains(&fault.subject)).map(|fault| fault.cause)
     }
 
     /// Gives up a capture. If blockd cannot be told, the next server does that.

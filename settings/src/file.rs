@@ -36,6 +36,11 @@ pub struct Values {
     pub sizes: Option<Vec<String>>,
     pub on_timeout: Option<TimeoutChoice>,
     pub bare_builds: Option<bool>,
+    pub disk_rate: Option<Size>,
+    pub disk_operations: Option<u32>,
+    pub network_rate: Option<Size>,
+    pub hang_seconds: Option<std::num::NonZeroU64>,
+    pub keep_outcomes: Option<String>,
 }
 
 #[derive(Clone, Deserialize)]

@@ -2,6 +2,7 @@
 //!
 //! Each setting comes from its flag, else its environment variable, else the TOML file, else its default.
 
+mod containment;
 mod duration;
 mod file;
 mod home;
@@ -20,6 +21,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
+pub use containment::{Containment, LEAST_OPERATIONS, LEAST_RATE, MOST_RATE};
 pub use duration::parse_duration;
 pub use home::{Home, SocketPath};
 pub use serving::{NamedSize, Serving, TimeoutChoice, Tls, UplinkChoice};
@@ -64,6 +66,8 @@ pub enum SettingsError {
     Resolver(String),
     #[error("the size {0:?} is not NAME=CPUS:MEMORY[:DISK], such as md=2:4GiB")]
     NamedSize(String),
+    #[error("--{flag} is not valid: {reason}")]
+    Value { flag: &'static str, reason: String },
     #[error("--size-key needs --sizes, such as md=2:4GiB")]
     NoSizes,
     #[error("cannot make {path} absolute")]
@@ -149,6 +153,8 @@ pub struct ServerArgs {
     pub assets: Option<PathBuf>,
     #[command(flatten)]
     pub serving: serving::ServingArgs,
+    #[command(flatten)]
+    pub containment: containment::ContainmentArgs,
 }
 
 #[derive(Clone, Debug)]
@@ -173,6 +179,7 @@ pub struct ServerSettings {
     pub gc_interval: Option<Duration>,
     pub assets: PathBuf,
     pub serving: Serving,
+    pub containment: Containment,
 }
 
 impl SettingsArgs {
@@ -209,6 +216,7 @@ impl ServerArgs {
     pub fn resolve(&self, shared: &SettingsArgs) -> Result<ServerSettings, SettingsError> {
         let file = shared.read_file()?;
         let serving = self.serving.resolve(file.clone())?;
+        let containment = self.containment.resolve(file.clone())?;
         let address = first_given(&self.api_addr, file.api_addr).unwrap_or_else(|| DEFAULT_API_ADDR.into());
         let memory_limit = first_given(&self.memory_limit, file.memory_limit.map(file::Size::into_text));
         let gc_interval = first_given(&self.gc_interval, file.gc_interval).map(|text| parse_duration(&text));
@@ -227,6 +235,7 @@ impl ServerArgs {
                 .filter(|it| !it.is_zero()),
             assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
             serving,
+            containment,
         })
     }
 }

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,17 +11,18 @@ import tempfile
 from pathlib import Path
 
 import httpx
+from e2b import Sandbox
 
-from . import ROOT, eventually, free_port
+from . import PATIENT, ROOT, eventually, free_port
 
 PROGRAMS = Path(os.environ.get("AENV_TEST_PROGRAMS", ROOT / "target/debug"))
 KEY = "e2b_" + "5e" * 20
 
 
 class Node:
-    def __init__(self, **settings):
+    def __init__(self, folder=None, **settings):
         # Deeper than a socket's address may be, under a closed folder, and with a space.
-        self.folder = Path(tempfile.mkdtemp(prefix="aenv-test-", dir="/var/tmp"))
+        self.folder = folder or Path(tempfile.mkdtemp(prefix="aenv-test-", dir="/var/tmp"))
         self.home = self.folder / ("a long name " * 8).strip()
         self.url = f"http://127.0.0.1:{free_port()}"
         self.log = self.folder / "server.log"
@@ -106,6 +108,22 @@ class Node:
             )
 
         eventually(is_durable, "all snapshots are durable", seconds=600)
+
+    def create(self, template="base", **fields):
+        """With fields that the SDK cannot send."""
+        made = self.http.post("/sandboxes", json={"templateID": template, "timeout": 3600, **fields})
+        assert made.status_code == 201, made.text
+        return Sandbox.connect(made.json()["sandboxID"], **PATIENT)
+
+    def outcome(self, sandbox_id):
+        return self.http.get(f"/sandboxes/{sandbox_id}/outcome").raise_for_status().json()
+
+    def await_end(self, sandbox_id):
+        eventually(lambda: self.outcome(sandbox_id)["state"] == "ended", "it has ended")
+        return self.outcome(sandbox_id)
+
+    def vmm_of(self, sandbox_id):
+        return int(re.search(rb'"pid":(\d+)', (self.home / "server/sandboxes" / sandbox_id).read_bytes())[1])
 
     def kill_server(self):
         self.server.kill()

@@ -1,6 +1,7 @@
 //! One guest's way out. It goes when the guest's namespace does, so there is nothing to undo.
 
 use std::io;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ pub struct Link {
     namespace: Arc<Namespace>,
     uplink: Option<Arc<Uplink>>,
     policy: watch::Sender<Policy>,
+    /// Bytes a second, each way.
+    rate: Option<NonZeroU64>,
     _services: JoinSet<()>,
 }
 
@@ -39,6 +42,7 @@ impl Link {
         namespace: Arc<Namespace>,
         uplink: Option<Arc<Uplink>>,
         policy: Policy,
+        rate: Option<NonZeroU64>,
     ) -> Result<Self> {
         let (policy, mut services) = (watch::Sender::new(policy), JoinSet::new());
         let exists = namespace.visit(|| Ok(nix::net::if_::if_nametoindex(UPLINK).is_ok()));
@@ -47,7 +51,7 @@ impl Link {
             let context = Context { uplink: uplink.clone(), policy: policy.subscribe() };
             serve(&namespace, &context, &mut services).map_err(during("listen on a guest's link"))?;
         }
-        let link = Self { namespace, uplink, policy, _services: services };
+        let link = Self { namespace, uplink, policy, rate, _services: services };
         let (namespace, policy) = (link.namespace.clone(), link.policy.borrow().clone());
         match link.uplink.clone() {
             Some(uplink) if !exists => {
@@ -72,7 +76,8 @@ impl Link {
     /// After an error the earlier policy is still in force.
     pub async fn enforce(&self, policy: Policy) -> Result<()> {
         if let Some(uplink) = &self.uplink {
-            let (namespace, script) = (self.namespace.clone(), rules::of_guest(&policy, &uplink.openings));
+            let (namespace, script) =
+                (self.namespace.clone(), rules::of_guest(&policy, &uplink.openings, self.rate));
             let _turn = uplink.changes.acquire().await;
             blocking(move || namespace.run("nft", &["-f", "-"], &script)).await?;
         }

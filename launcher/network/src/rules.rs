@@ -1,6 +1,7 @@
 //! The firewalls, as scripts for `nft`. Each replaces its table in one transaction.
 
 use std::fmt::Display;
+use std::num::NonZeroU64;
 
 use aenv_envd_control::{GUEST_ADDRESS, HOST_ADDRESS};
 use ipnet::Ipv4Net;
@@ -13,7 +14,7 @@ use crate::{Policy, TAP, gate};
 const REFUSE: &str = "chain refuse { meta l4proto tcp reject with tcp reset; reject; }";
 
 /// Every packet that leaves is judged, so a new policy also cuts connections that are open.
-pub fn of_guest(policy: &Policy, openings: &[Opening]) -> String {
+pub fn of_guest(policy: &Policy, openings: &[Opening], rate: Option<NonZeroU64>) -> String {
     let gate_ports = list(gate::PORTS);
     let (allowed, denied) = (set("allowed", policy.allowed_ranges()), set("denied", policy.denied_ranges()));
     let (resolvers, closed) = (set("resolvers", policy.resolvers()), closed_chain(openings));
@@ -21,6 +22,12 @@ pub fn of_guest(policy: &Policy, openings: &[Opening]) -> String {
         true => format!("iifname {TAP} ip daddr != @allowed tcp dport {gate_ports} redirect"),
         false => String::new(),
     };
+    // Before addresses are translated and after they are put back, so that what goes through the gate counts too.
+    let [sent, received] =
+        [format!("iifname {TAP} ip daddr"), format!("oifname {TAP} ip saddr")].map(|peer| {
+            rate.map(|rate| format!("{peer} != {HOST_ADDRESS} limit rate over {rate} bytes/second drop"))
+                .unwrap_or_default()
+        });
     // The host's own connections to the guest are not tracked, so that no flood can crowd them out.
     format!(
         "flush ruleset
@@ -34,6 +41,11 @@ pub fn of_guest(policy: &Policy, openings: &[Opening]) -> String {
                 type filter hook prerouting priority raw
                 iifname {TAP} ip saddr != {GUEST_ADDRESS} drop
                 iifname {TAP} ip daddr {HOST_ADDRESS} notrack
+                {sent}
+            }}
+            chain to_guest {{
+                type filter hook postrouting priority srcnat + 1
+                {received}
             }}
             chain from_host {{
                 type filter hook output priority raw

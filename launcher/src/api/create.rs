@@ -15,7 +15,9 @@ use utoipa::ToSchema;
 use super::Api;
 use super::drives::{self, AttachedDrive};
 use super::error::ApiError;
+use super::limits::Limits;
 use super::network::NetworkConfig;
+use super::repeats::{Marked, mark};
 use super::requests::{Body, DEFAULT_TIMEOUT_SECONDS, content, has_content, refuse, retention, size};
 use super::responses::Connection;
 use crate::error::Error;
@@ -55,6 +57,7 @@ pub struct Create {
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     allow_internet_access: Option<bool>,
     network: Option<NetworkConfig>,
+    limits: Option<Limits>,
     /// Refused.
     volume_mounts: Option<Value>,
     /// Refused.
@@ -80,13 +83,13 @@ type Answer = Result<(StatusCode, Json<Connection>), ApiError>;
 /// Start a sandbox
 #[utoipa::path(post, path = "/sandboxes", request_body = Create,
     responses((status = 201, description = "It takes commands", body = Connection)))]
-pub async fn create(State(api): State<Arc<Api>>, Body(body): Body<Create>) -> Answer {
+pub async fn create(State(api): State<Arc<Api>>, marked: Marked, Body(body): Body<Create>) -> Answer {
     let (template, naming) = match body.metadata_value(&api.serving.image_key) {
         Some(image) if api.serving.registries.is_empty() => (image.into(), Naming::Template),
         Some(image) => (image.into(), Naming::Image),
         None => (body.template_id.clone().ok_or_else(|| lacks("templateID"))?, Naming::Template),
     };
-    start(&api, template, naming, body).await
+    start(&api, template, naming, body, mark(marked)).await
 }
 
 /// Start a sandbox from an image's disk
@@ -94,23 +97,32 @@ pub async fn create(State(api): State<Arc<Api>>, Body(body): Body<Create>) -> An
 /// It pauses at its timeout, unless `autoPause` is false.
 #[utoipa::path(post, path = "/sandboxes-cold", request_body = Create,
     responses((status = 201, description = "It takes commands", body = Connection)))]
-pub async fn create_cold(State(api): State<Arc<Api>>, Body(body): Body<Create>) -> Answer {
+pub async fn create_cold(State(api): State<Arc<Api>>, marked: Marked, Body(body): Body<Create>) -> Answer {
     let image = body.image.as_deref().ok_or_else(|| lacks("image"))?;
     let image = image.strip_prefix("docker://").unwrap_or(image).into();
     let body = Create { memory: Some(false), auto_pause: body.auto_pause.or(Some(true)), ..body };
-    start(&api, image, Naming::Image, body).await
+    start(&api, image, Naming::Image, body, mark(marked)).await
 }
 
 fn lacks(field: &str) -> ApiError {
     ApiError::invalid(format!("the request's body lacks {field}"))
 }
 
-async fn start(api: &Api, template: String, naming: Naming, mut options: Create) -> Answer {
+async fn start(
+    api: &Api,
+    template: String,
+    naming: Naming,
+    mut options: Create,
+    mark: Option<String>,
+) -> Answer {
+    if let Some(made) = api.sandboxes.marked(mark.as_deref()).first() {
+        return Ok((StatusCode::CREATED, Json(Connection::new(api, &made.view().record))));
+    }
     let (size, content, drives) =
         (options.size(api)?, content(options.memory), options.attached_drives.take());
     let terms = options.into_terms(api)?;
     let drives = drives::resolve(api, drives.unwrap_or_default(), naming).await?;
-    let wish = Wish { template, content, size, drives, terms };
+    let wish = Wish { template, content, size, drives, terms, mark };
     let sandbox = match api.sandboxes.create(wish.clone()).await {
         Err(Error::Catalogue(UnknownName(_))) => {
             import(api, &wish.template, naming, size.disk_bytes).await?;
@@ -185,6 +197,7 @@ impl Create {
             auto_resume,
             retention_seconds: retention(self.paused_retention_seconds)?,
             network: self.network.unwrap_or_default().into_terms(self.allow_internet_access)?,
+            allowance: self.limits.unwrap_or_default().into_allowance(&api.containment)?,
         })
     }
 }

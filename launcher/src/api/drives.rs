@@ -46,7 +46,7 @@ pub struct AttachedDrive {
 
 #[derive(Deserialize, Serialize, ToSchema)]
 struct DriveSource {
-    /// Any image, template or snapshot that has no memory. Its root disk is used.
+    /// Any image, template or snapshot. Its root disk is used.
     #[serde(alias = "snapshot", alias = "snapshotID", alias = "templateID")]
     image: String,
 }
@@ -84,19 +84,11 @@ pub async fn resolve(
     let wishes = checked.into_iter().map(async |(source, mut drive)| {
         let template = find(api, source.as_deref(), drive.limit, naming).await?;
         let name = source.as_deref().unwrap_or(EMPTY);
-        if template.disk_size == 0 {
-            return Err(Error::Invalid(format!("{name} has no disk")));
-        }
-        if template.machine.is_some() {
-            return Err(Error::Invalid(format!(
-                "{name} has memory, so its disk lacks what the guest had not written out yet; a drive needs a \
-                 snapshot that was taken with `memory: false`"
-            )));
-        }
+        template.require_whole_disk(name)?;
         drive.size = template.disk_size;
         let limit = drive.limit.map(|wanted| disk_limit(name, drive.size, wanted)).transpose()?;
         drive.limit = limit.filter(|&limit| limit < drive.size && !drive.read_only);
-        Ok(DriveWish { source: template.id, drive })
+        Ok::<_, Error>(DriveWish { source: template.id, drive })
     });
     Ok(futures::future::try_join_all(wishes).await?)
 }

@@ -18,11 +18,26 @@ pub struct ApiError {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
+    /// Why the sandbox ended, as in its outcome.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
+    #[serde(rename = "platformFault", skip_serializing_if = "Option::is_none")]
+    platform_fault: Option<bool>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { code: status.as_u16(), message: message.into(), error_code: None }
+        Self {
+            code: status.as_u16(),
+            message: message.into(),
+            error_code: None,
+            reason: None,
+            platform_fault: None,
+        }
+    }
+
+    pub fn with_status(self, status: StatusCode) -> Self {
+        Self { code: status.as_u16(), ..self }
     }
 
     /// Says first what did happen.
@@ -72,7 +87,17 @@ impl From<Error> for ApiError {
                 message = format!("the node has its maximum number of concurrent sandboxes: {message}");
                 StatusCode::TOO_MANY_REQUESTS
             }
+            Error::Blockd(Refused(Refusal { kind: RefusalKind::DiskFull, .. })) => {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
+            Error::Record(cause) | Error::Vmm(aenv_vmm::Error::Host { cause, .. })
+                if cause.kind() == std::io::ErrorKind::StorageFull =>
+            {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
             Error::Unresponsive(_)
+            | Error::ShuttingDown
+            | Error::Interrupted
             | Error::StorageFault(_)
             | Error::Catalogue(Unavailable { .. })
             | Error::Blockd(Refused(Refusal { kind: RefusalKind::StoreUnavailable, .. })) => {
@@ -83,7 +108,9 @@ impl From<Error> for ApiError {
         if status.is_server_error() {
             tracing::error!(error = message, "a request failed");
         }
-        Self::new(status, message)
+        let ended = if let Error::NotFound { ended, .. } = &error { ended.as_ref() } else { None };
+        let (reason, platform_fault) = ended.map(|why| (why.code(), why.is_platform_fault())).unzip();
+        Self { reason, platform_fault, ..Self::new(status, message) }
     }
 }
 

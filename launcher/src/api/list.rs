@@ -91,7 +91,7 @@ fn is_from(record: &Record, template: &str) -> bool {
 }
 
 /// Clients encode each key and value twice, join them as a query, and encode that once more as a parameter.
-fn parse_metadata(query: &str) -> Result<Vec<(String, String)>, ApiError> {
+pub fn parse_metadata(query: &str) -> Result<Vec<(String, String)>, ApiError> {
     let decode = |text: &str| {
         let once = percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned();
         Some(percent_decode_str(&once).decode_utf8().ok()?.into_owned())
@@ -105,7 +105,7 @@ fn parse_metadata(query: &str) -> Result<Vec<(String, String)>, ApiError> {
     query.split('&').filter(|pair| !pair.is_empty()).map(pair).collect()
 }
 
-fn parse_token(token: &str) -> Result<Place, ApiError> {
+pub fn parse_token(token: &str) -> Result<Place, ApiError> {
     let place = token.split_once('.').and_then(|(time, id)| Some((time.parse().ok()?, id.to_owned())));
     place.ok_or_else(|| ApiError::invalid("nextToken is not one that this server gave"))
 }

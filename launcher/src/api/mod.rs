@@ -2,12 +2,17 @@
 
 mod cache;
 mod create;
+mod diff;
 mod drives;
 mod error;
+mod jobs;
 mod journal;
+mod keys;
+mod limits;
 mod list;
 mod network;
 mod openapi;
+mod outcomes;
 mod proxy;
 mod pull;
 mod repeats;
@@ -19,7 +24,7 @@ mod templates;
 
 use std::sync::Arc;
 
-use aenv_settings::{ServerSettings, Serving, Settings};
+use aenv_settings::{Containment, ServerSettings, Serving, Settings};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -32,7 +37,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::imports::Imports;
-use crate::key::KeyPolicy;
+use crate::key::Keys;
 use crate::sandbox::Sandboxes;
 use error::ApiError;
 
@@ -40,7 +45,7 @@ const API_KEY: &str = "x-api-key";
 /// Far above any real request. Environment variables and metadata make up nearly all of one.
 const MAX_BODY: usize = 1 << 20;
 /// The first parts of the control plane's paths, those that aenv does not serve included.
-const API_ROOTS: [&str; 14] = [
+const API_ROOTS: [&str; 17] = [
     "sandboxes",
     "sandboxes-cold",
     "v2",
@@ -55,14 +60,19 @@ const API_ROOTS: [&str; 14] = [
     "teams",
     "images",
     "cache",
+    "api-keys",
+    "jobs",
+    "outcomes",
 ];
 
 pub struct Api {
+    settings: Settings,
     serving: Serving,
+    containment: Containment,
     imports: Arc<Imports>,
     builder: Arc<aenv_builder::Builder>,
     sandboxes: Arc<Sandboxes>,
-    keys: KeyPolicy,
+    keys: Keys,
     /// What clients build a sandbox's host names from. Without one they would use E2B's.
     domain: String,
     /// The largest guest that this host could hold.
@@ -70,20 +80,23 @@ pub struct Api {
     park_seconds: Option<u32>,
     repeats: repeats::Repeats,
     warms: Arc<Semaphore>,
+    diffs: Semaphore,
 }
 
 pub fn router(
     settings: &Settings,
     server: &ServerSettings,
     sandboxes: Arc<Sandboxes>,
-    keys: KeyPolicy,
+    keys: Keys,
     port: u16,
-) -> Router {
+) -> std::io::Result<Router> {
     let host_memory_mib =
         nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
     let imports = Imports::new(settings.clone(), server.serving.registries.clone());
     let api = Arc::new(Api {
+        settings: settings.clone(),
         serving: server.serving.clone(),
+        containment: server.containment,
         builder: sandboxes.builder(imports.clone()),
         imports,
         sandboxes,
@@ -91,23 +104,27 @@ pub fn router(
         domain: server.serving.domain.clone().unwrap_or_else(|| format!("localhost:{port}")),
         max_memory_mib: host_memory_mib.unwrap_or(u32::MAX),
         park_seconds: server.park_seconds,
-        repeats: Default::default(),
+        repeats: repeats::Repeats::open(
+            settings.home.server().join("answers"),
+            server.containment.keep_outcomes,
+        )?,
+        diffs: Semaphore::new(diff::CONCURRENT_DIFFS),
         warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
     let (keyed, keyed_paths) = keyed_routes().split_for_parts();
     let (open, open_paths) = templates::open_routes().routes(routes!(health)).split_for_parts();
     let document = axum::Json(openapi::document(&keyed_paths, &open_paths));
     let control = keyed
+        .route("/openapi.json", get(document))
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(api.clone(), repeats::answer_once))
         .layer(from_fn_with_state(api.clone(), require_key))
         .merge(open)
-        .route("/openapi.json", get(document))
         .layer(map_response(error::ensure_json))
         .with_state(api.clone());
     // Outside the routing, which would add its own headers to a guest's answers.
-    Router::new().fallback_service(control).layer(from_fn_with_state(api, proxy::divert))
+    Ok(Router::new().fallback_service(control).layer(from_fn_with_state(api, proxy::divert)))
 }
 
 fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
@@ -135,6 +152,12 @@ fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(snapshots::rollback))
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::info, snapshots::delete))
+        .routes(routes!(diff::diff))
+        .routes(routes!(outcomes::info))
+        .routes(routes!(outcomes::list))
+        .routes(routes!(jobs::act))
+        .routes(routes!(keys::add, keys::list))
+        .routes(routes!(keys::revoke))
         .routes(routes!(pull::pull))
         .merge(cache::routes())
         .merge(templates::routes())
@@ -158,7 +181,7 @@ fn is_api_path(path: &str) -> bool {
 async fn require_key(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
     let message = match offered_key(request.headers()) {
         Some(key) if api.keys.accepts(key) => return next.run(request).await,
-        Some(_) => "the API key is wrong; the server says where it keeps its key when it starts",
+        Some(_) => "the API key is wrong or revoked; the server says where it keeps its key when it starts",
         None => "the request has no API key; send it as the header X-API-Key",
     };
     ApiError::new(StatusCode::UNAUTHORIZED, message).into_response()

@@ -1,42 +1,75 @@
 //! `Idempotency-Key`: a repeated request gets the first one's answer, and does nothing more.
 //!
-//! Only successes are remembered, and only in memory.
+//! Successes are remembered. A server can die between making something and that, so what a request makes carries the
+//! request's [`Mark`], and a handler looks for that first.
 
-use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use axum::body::{Body, Bytes, to_bytes};
+use aenv_registry_cache::format::Format;
+use axum::body::to_bytes;
 use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, response};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use lru::LruCache;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::error::ApiError;
 use super::{Api, MAX_BODY};
+use crate::ledger::Ledger;
 
+const ANSWER: Format = Format { name: "an answer", magic: *b"AENVANSR", version: 1 };
 const HEADER: &str = "idempotency-key";
 const MAX_KEY: usize = 255;
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
 /// The last parts of the paths that make something.
 const MAKERS: [&str; 4] = ["/sandboxes", "/sandboxes-cold", "/fork", "/snapshots"];
 
-struct Answered {
-    request: [u8; 32],
-    head: response::Parts,
-    body: Bytes,
+/// The same for every repeat of a request, and for no other.
+#[derive(Clone)]
+pub struct Mark(pub String);
+
+pub type Marked = Option<axum::Extension<Mark>>;
+
+pub fn mark(marked: Marked) -> Option<String> {
+    marked.map(|axum::Extension(Mark(mark))| mark)
 }
 
-/// Locked while a request with its key is under way.
-type Slot = Arc<tokio::sync::Mutex<Option<Answered>>>;
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    mark: String,
+    /// JSON, which came with the status 201.
+    body: String,
+}
 
-pub struct Repeats(Mutex<LruCache<Vec<u8>, Slot>>);
+impl Answer {
+    fn respond(&self) -> Response {
+        (StatusCode::CREATED, [(CONTENT_TYPE, "application/json")], self.body.clone()).into_response()
+    }
+}
 
-impl Default for Repeats {
-    fn default() -> Self {
-        Self(LruCache::sparse(REMEMBERED).into())
+pub struct Repeats {
+    answers: Ledger<Answer>,
+    /// Requests with one key take turns.
+    under_way: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl Repeats {
+    pub fn open(folder: PathBuf, keep: Duration) -> io::Result<Self> {
+        Ok(Self { answers: Ledger::open(folder, ANSWER, keep)?, under_way: Mutex::default() })
+    }
+
+    fn turn(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut under_way = self.under_way.lock();
+        under_way.retain(|_, turn| turn.strong_count() > 0);
+        let turn = under_way.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        under_way.insert(key.into(), Arc::downgrade(&turn));
+        turn
     }
 }
 
@@ -47,37 +80,48 @@ pub async fn answer_once(
 ) -> Result<Response, ApiError> {
     let makes =
         request.method() == Method::POST && MAKERS.iter().any(|end| request.uri().path().ends_with(end));
-    let Some(key) = request.headers().get(HEADER).filter(|_| makes).map(|key| key.as_bytes().to_vec()) else {
+    let Some(key) = request.headers().get(HEADER).filter(|_| makes) else {
         return Ok(next.run(request).await);
     };
     if !(1..=MAX_KEY).contains(&key.len()) {
         return Err(ApiError::invalid(format!("an Idempotency-Key has 1 to {MAX_KEY} characters")));
     }
-    let (head, body) = request.into_parts();
+    let key = hex::encode(Sha256::digest(key));
+    let (mut head, body) = request.into_parts();
     let body = to_bytes(body, MAX_BODY).await;
     let body = body.map_err(|error| ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, error.to_string()))?;
-    let digest =
-        Sha256::new().chain_update(head.uri.path()).chain_update([0]).chain_update(&body).finalize().into();
+    let mark = hex::encode(
+        Sha256::new_with_prefix(format!("{key}{}\0", head.uri.path())).chain_update(&body).finalize(),
+    );
 
-    let slot = api.repeats.0.lock().get_or_insert(key, Slot::default).clone();
-    let mut slot = slot.lock_owned().await;
-    match &*slot {
-        Some(first) if first.request == digest => {
-            return Ok(Response::from_parts(first.head.clone(), first.body.clone().into()));
-        }
+    let turn = api.repeats.turn(&key).lock_owned().await;
+    match api.repeats.answers.get(&key) {
+        Some(first) if first.mark == mark => return Ok(first.respond()),
         Some(_) => return Err(ApiError::invalid("this Idempotency-Key was used for a different request")),
-        None => {}
+        None => _ = head.extensions.insert(Mark(mark.clone())),
     }
     // A task of its own, so that what it makes waits for the retry of a client that has gone.
     let first = tokio::spawn(async move {
-        let response = next.run(Request::from_parts(head, body.into())).await;
-        if !response.status().is_success() {
+        let (_turn, response) = (turn, next.run(Request::from_parts(head, body.into())).await);
+        if response.status() != StatusCode::CREATED {
             return response;
         }
-        let (head, body) = response.into_parts();
-        let body = to_bytes(body, usize::MAX).await.expect("it is in memory");
-        *slot = Some(Answered { request: digest, head: head.clone(), body: body.clone() });
-        (head, Body::from(body)).into_response()
+        let body = to_bytes(response.into_body(), usize::MAX).await.expect("it is in memory");
+        let answer = Answer { mark, body: String::from_utf8_lossy(&body).into() };
+        let response = answer.respond();
+        api.repeats.answers.put(&key, answer);
+        response
     });
     Ok(first.await.expect("handlers do not panic"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_pinned() {
+        let bytes = ANSWER.seal_json(&Answer { mark: "m".into(), body: "{}".into() });
+        assert_eq!(bytes[..bytes.len() - 16], *b"AENVANSR\x01\0\0\0{\"mark\":\"m\",\"body\":\"{}\"}");
+    }
 }

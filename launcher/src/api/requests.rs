@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -97,7 +98,7 @@ impl Fork {
 }
 
 /// The query of a request that can wait for a capture to become safer.
-#[derive(Deserialize, IntoParams)]
+#[derive(Clone, Copy, Deserialize, IntoParams)]
 pub struct Wait {
     #[param(inline)]
     pub wait: Option<Durability>,
@@ -118,6 +119,13 @@ pub fn size(api: &Api, cpu_count: Option<u32>, memory_mb: Option<u32>) -> Result
 
 pub fn retention(seconds: Option<u32>) -> Result<Option<u32>, ApiError> {
     within("pausedRetentionSeconds", seconds, RETENTION_SECONDS)
+}
+
+/// Rounded up to a whole second, which is all that the store keeps.
+pub fn expiry(seconds: Option<u32>) -> Result<Option<Timestamp>, ApiError> {
+    let seconds = within("expiresInSeconds", seconds, 1..=*RETENTION_SECONDS.end())?;
+    let after = |seconds| Timestamp::from_second(Timestamp::now().as_second() + 1 + i64::from(seconds));
+    Ok(seconds.map(|seconds| after(seconds).unwrap_or(Timestamp::MAX)))
 }
 
 /// Clients send an empty list or object for a feature that they do not use.

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::drives::AttachedDrive;
+use super::limits::Limits;
 use super::network::NetworkConfig;
 use crate::sandbox::{Content, OnTimeout, Publication, Record, State};
 
@@ -89,6 +90,7 @@ pub struct Detail {
     allow_internet_access: bool,
     network: NetworkConfig,
     attached_drives: Vec<AttachedDrive>,
+    limits: Limits,
     lifecycle: Lifecycle,
     #[serde(skip_serializing_if = "Option::is_none")]
     pause_mode: Option<&'static str>,
@@ -167,6 +169,7 @@ impl Detail {
             allow_internet_access: terms.network.egress.internet() != Some(false),
             network: (&terms.network).into(),
             attached_drives: record.spec.config.drives.iter().map(Into::into).collect(),
+            limits: terms.allowance.on(&api.containment).into(),
             lifecycle: Lifecycle { auto_resume: terms.auto_resume, on_timeout: terms.on_timeout },
             pause_mode: match (&record.state, record.content) {
                 (State::Running(_) | State::Parked, _) => None,

@@ -9,10 +9,11 @@ use serde::Serialize;
 
 use super::Api;
 use super::error::ApiError;
+use super::repeats::{Marked, mark};
 use super::requests::{self, Body, DEFAULT_TIMEOUT_SECONDS, Wait, content, retention};
 use super::responses::{Connection, Detail, Durability};
 use crate::error::Error;
-use crate::sandbox::{Amendment, Connect, Connected, EndReason, OnTimeout, Pause, Sandbox};
+use crate::sandbox::{Amendment, Connect, Connected, EndReason, Fork, OnTimeout, Pause, Sandbox};
 
 const DEFAULT_REFRESH_SECONDS: u32 = 15;
 
@@ -126,9 +127,17 @@ pub async fn pause(
 pub async fn fork(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
+    marked: Marked,
     Body(body): Body<requests::Fork>,
 ) -> Answer<Vec<Child>> {
-    let children = api.sandboxes.find(&id).await?.fork(body.count()?, body.timeout).await?;
+    let (count, mark) = (body.count()?, mark(marked));
+    let mut children: Vec<_> = api.sandboxes.marked(mark.as_deref()).into_iter().map(Ok).collect();
+    if children.is_empty() {
+        children =
+            api.sandboxes.find(&id).await?.fork(Fork { count, timeout_seconds: body.timeout, mark }).await?;
+    }
+    // The parent has moved on, so those that an earlier server did not start cannot be made up for.
+    children.resize_with(count, || Err(Error::Interrupted));
     let children = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Connection::new(&api, &sandbox.view().record)),
         Err(error) => Child::Error(error.into()),
@@ -164,7 +173,7 @@ async fn amend(api: &Api, id: &str, amendment: Amendment) -> Result<StatusCode, 
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn await_pause(sandbox: &Sandbox, Wait { wait }: Wait) -> Result<(), ApiError> {
+pub async fn await_pause(sandbox: &Sandbox, Wait { wait }: Wait) -> Result<(), ApiError> {
     Ok(match wait {
         None | Some(Durability::Frozen) => Ok(()),
         Some(Durability::Captured) => sandbox.await_captured().await,

@@ -14,15 +14,22 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
-use super::requests::{Body, PAGE_SIZE, Wait, content, within};
+use super::list::parse_metadata;
+use super::repeats::{Marked, mark};
+use super::requests::{Body, PAGE_SIZE, Wait, content, expiry, within};
 use super::responses::{Detail, Durability, whole_milliseconds};
 use crate::error::Error;
-use crate::sandbox::{Shown, TakeSnapshot, is_id};
+use crate::sandbox::{Selection, Shown, TakeSnapshot, is_id};
 
 #[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Take {
     name: Option<String>,
     memory: Option<bool>,
+    /// If false, the guest does not first write out what it has cached, and the snapshot cannot be a drive or be compared.
+    flush: Option<bool>,
+    /// It is deleted after this long.
+    expires_in_seconds: Option<u32>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -39,6 +46,7 @@ pub struct Filter {
     sandbox_id: Option<String>,
     /// A name or an ID.
     name: Option<String>,
+    metadata: Option<String>,
     limit: Option<u32>,
     next_token: Option<String>,
 }
@@ -60,14 +68,18 @@ pub struct Described {
     parent_id: Option<SnapshotId>,
     #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    expires_at: Option<Timestamp>,
     memory: bool,
+    /// Whether its disk alone holds all that the guest had written.
+    flushed: bool,
     metadata: BTreeMap<String, String>,
     durability: Durability,
     exclusive_bytes: Option<u64>,
 }
 
 impl From<Shown> for Described {
-    fn from(Shown { template, name, is_durable }: Shown) -> Self {
+    fn from(Shown { template, name, is_durable, expires_at }: Shown) -> Self {
         let checkpoint = template.checkpoint.expect("only checkpoints are shown");
         Self {
             snapshot_id: template.id,
@@ -75,7 +87,9 @@ impl From<Shown> for Described {
             sandbox_id: checkpoint.sandbox,
             parent_id: template.parent,
             created_at: whole_milliseconds(checkpoint.taken_at),
+            expires_at,
             memory: template.machine.is_some(),
+            flushed: checkpoint.is_flushed,
             metadata: checkpoint.metadata,
             durability: if is_durable { Durability::Durable } else { Durability::Captured },
             exclusive_bytes: checkpoint.added_bytes,
@@ -90,10 +104,17 @@ pub async fn take(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
-    Body(Take { name, memory }): Body<Take>,
+    marked: Marked,
+    Body(Take { name, memory, flush, expires_in_seconds }): Body<Take>,
 ) -> Result<(StatusCode, Json<Described>), ApiError> {
     let name = name.filter(|name| !name.is_empty()).map(|name| parse_name(&name)).transpose()?;
-    let wish = TakeSnapshot { content: content(memory), name: name.clone() };
+    let wish = TakeSnapshot {
+        content: content(memory),
+        name: name.clone(),
+        flush: flush != Some(false),
+        expires_at: expiry(expires_in_seconds)?,
+        mark: mark(marked),
+    };
     let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await.map_err(ApiError::of_snapshot)?;
     let described = match wait.wait {
         Some(Durability::Durable) => {
@@ -101,7 +122,7 @@ pub async fn take(
                 error.because(&format!("the snapshot {} is captured, but not durable yet", template.id))
             })?
         }
-        _ => Shown { template, name, is_durable: false }.into(),
+        _ => Shown::captured(template, name).into(),
     };
     Ok((StatusCode::CREATED, Json(described)))
 }
@@ -130,16 +151,17 @@ pub async fn list(
     if after.is_some_and(|token| !token.split_once('/').is_some_and(|(sandbox, _)| is_id(sandbox))) {
         return Err(ApiError::invalid("nextToken is not one that this server gave"));
     }
-    let checkpoints = &api.sandboxes.checkpoints;
+    let metadata = filter.metadata.as_deref().map_or(Ok(Vec::new()), parse_metadata)?;
+    let (checkpoints, wanted) = (&api.sandboxes.checkpoints, Selection { sandbox, metadata: &metadata });
     let mut page = match name {
         _ if sandbox.is_some_and(|id| !is_id(id)) => Vec::new(),
         Some(name) => checkpoints.find(name).await?.into_iter().collect(),
-        None => checkpoints.list(sandbox, after, limit + 1).await?,
+        None => checkpoints.list(wanted, after, limit + 1).await?,
     };
     let token = (page.len() > limit).then(|| page[limit - 1].place()).flatten();
     page.truncate(limit);
-    let page =
-        page.into_iter().map(Described::from).filter(|it| sandbox.is_none_or(|id| it.sandbox_id == id));
+    page.retain(|it| it.template.checkpoint.as_ref().is_some_and(|checkpoint| wanted.has(checkpoint)));
+    let page = page.into_iter().map(Described::from);
     Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page.collect::<Vec<_>>())))
 }
 
@@ -172,9 +194,8 @@ async fn describe(api: &Api, reference: &str, Wait { wait }: Wait) -> Result<Des
     let unknown = || Error::Catalogue(aenv_registry_cache::Error::UnknownName(reference.into()));
     let mut found = checkpoints.find(reference).await?.ok_or_else(unknown)?;
     if wait == Some(Durability::Durable) && !found.is_durable {
-        let (publisher, id) = (checkpoints.clone(), found.template.id);
-        // A task of its own, so that a client that goes away cannot stop it between two writes.
-        tokio::spawn(async move { publisher.publish(id).await }).await.expect("it does not panic")?;
+        let id = found.template.id;
+        checkpoints.await_durable(id).await?;
         found = checkpoints.find(&id.to_string()).await?.ok_or_else(unknown)?;
     }
     Ok(found.into())

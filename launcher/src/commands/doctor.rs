@@ -38,6 +38,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, json: bool) -> an
         ("kernel", kernel()),
         ("kvm", Ok(kvm(server))),
         ("vmm", vmm(server)),
+        ("limits", Ok(limits())),
         ("fuse", device("/dev/fuse", "fuse")),
         ("disks", front_end(settings)),
         ("network", device("/dev/net/tun", "tun")),
@@ -83,6 +84,18 @@ fn vmm(server: &ServerSettings) -> Finding {
     let verdict =
         if vmm.identity().kind == aenv_vmm::Kind::Firecracker { Verdict::Ok } else { Verdict::Limited };
     Ok((verdict, format!("{}, because {reason}", vmm.identity())))
+}
+
+fn limits() -> (Verdict, String) {
+    let version = aenv_vmm::cgroup_version();
+    match aenv_vmm::missing_controllers().join(" and ") {
+        missing if missing.is_empty() => {
+            (Verdict::Ok, format!("cgroup v{version} limits each VM's CPU and memory"))
+        }
+        missing => {
+            (Verdict::Limited, format!("cgroup v{version} lacks {missing}, so only a VM's size limits that"))
+        }
+    }
 }
 
 fn device(path: &str, module: &str) -> Finding {

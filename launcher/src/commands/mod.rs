@@ -5,6 +5,7 @@ mod lock;
 pub mod reset;
 pub mod serve;
 pub mod setup;
+pub mod shutdown;
 
 use std::path::PathBuf;
 

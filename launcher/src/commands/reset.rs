@@ -40,7 +40,7 @@ pub async fn run(settings: &Settings) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn end_server(settings: &Settings) -> anyhow::Result<ServerLock> {
+pub(super) async fn end_server(settings: &Settings) -> anyhow::Result<ServerLock> {
     for poll in 0..SERVER_EXIT_POLLS {
         match lock::try_take(&settings.home).context("cannot lock the home")? {
             Attempt::Taken(lock) => return Ok(lock),

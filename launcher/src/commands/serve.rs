@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::lock::{self, Attempt};
 use crate::host::{self, GuestImage};
-use crate::key::{self, KeyPolicy};
+use crate::key::{self, Keys};
 use crate::node::{Means, Node};
 use crate::sandbox::{Sandboxes, blank};
 use crate::tls::{OverTls, TlsListener};
@@ -43,13 +43,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let listener = host::listen(address)?;
     let tls = tls.map(TlsListener::bind).transpose()?;
     let address = listener.local_addr()?;
-    // Each sandbox and each open stream is a few files.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let node = Arc::new(open_node(settings, server).await?);
     let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
     tokio::spawn(memory::govern(node.clone(), sandboxes.clone()));
+    tokio::spawn(sandboxes.checkpoints.clone().delete_expired());
     if let Some(interval) = server.gc_interval {
         tokio::spawn(collection::on_schedule(settings.clone(), interval));
     }
@@ -62,7 +60,10 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
         }
     });
 
-    let router = api::router(settings, server, sandboxes, key_policy(settings, server, dev)?, address.port());
+    let path = home.server().join("keys");
+    let keys = Keys::open(own_key(settings, server, dev)?, path.clone());
+    let keys = keys.with_context(|| format!("cannot read the added keys in {}", path.display()))?;
+    let router = api::router(settings, server, sandboxes.clone(), keys, address.port())?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
     let secure =
@@ -73,14 +74,19 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
         Some(served) = secure => served?,
         served = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => served?,
         _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        _ = terminate.recv() => if super::shutdown::is_host_stopping().await {
+            tracing::info!("the host is shutting down; {}", sandboxes.pause_all().await);
+        }
     }
     tracing::info!("stopped; sandboxes and aenv-blockd keep running until `aenv-server reset`");
     // As abruptly as a crash, which the next start must handle anyway.
     std::process::exit(0)
 }
 
-async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Result<Node> {
+pub(super) async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Result<Node> {
+    // Each sandbox and each open stream is a few files.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let guest_image = GuestImage::load(&Assets::new(&server.assets))?;
     let (vmm, reason) = host::choose_vmm(server)?;
     tracing::info!("VMM: {}, because {reason}", vmm.identity());
@@ -116,17 +122,17 @@ async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Resu
     Ok(Node::new(Catalogue::new(store), me, blockd, Means { vmm, slots, uplink, guest_image }, server))
 }
 
-fn key_policy(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<KeyPolicy> {
+fn own_key(settings: &Settings, server: &ServerSettings, dev: bool) -> anyhow::Result<Option<String>> {
     if dev {
         tracing::info!("any API key is accepted");
-        return Ok(KeyPolicy::Any);
+        return Ok(None);
     }
     if let Some(key) = &server.api_key {
         tracing::info!("the API key is required; it is the one in the settings (AENV_API_KEY)");
-        return Ok(KeyPolicy::Only(key.clone()));
+        return Ok(Some(key.clone()));
     }
     let path = settings.home.api_key();
     let key = key::load_or_generate(&path).with_context(|| format!("cannot use {}", path.display()))?;
     tracing::info!("the API key is required; it is kept in {}", path.display());
-    Ok(KeyPolicy::Only(key))
+    Ok(Some(key))
 }

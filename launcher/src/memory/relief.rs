@@ -44,7 +44,7 @@ async fn guard(sandboxes: &Sandboxes) {
         if running.iter().map(View::memory_use).sum::<u64>() > host.total / 4
             && let Some(largest) = running.first()
         {
-            sandboxes.kill_vm(largest, EndReason::NodeOutOfMemory);
+            largest.kill_vm(EndReason::NodeOutOfMemory);
         }
     }
 }

@@ -13,9 +13,10 @@ use aenv_vmm::{Guest, Init, RootDrive, Shape};
 use async_trait::async_trait;
 use serde::Deserialize;
 
-use super::machine::{Entry, Label, Machine, Origin};
+use super::machine::{Entry, Label, Machine};
+use super::origin::Origin;
 use super::record::{new_id, new_token};
-use super::{Content, Sandboxes, Template};
+use super::{Allowance, Content, Sandboxes, Template};
 use crate::error::Error;
 use crate::imports::{self, Import, Imports, Progress};
 
@@ -63,9 +64,7 @@ impl Host for BuildHost {
             Err(Error::Catalogue(UnknownName(_))) => return Ok(None),
             found => found?.id,
         };
-        let publisher = checkpoints.clone();
-        // A task of its own, so that a client that goes away cannot stop it between two writes.
-        tokio::spawn(async move { publisher.publish(id).await }).await.expect("it does not panic")?;
+        checkpoints.await_durable(id).await?;
         Ok(Some(node.catalogue.snapshot(id).await?))
     }
 
@@ -135,8 +134,16 @@ impl Host for BuildHost {
             root_limit_bytes: config.disk_limit,
             ..Init::default()
         };
-        let machine =
-            Machine::restore(node, &origin, &init, &Policy::default(), Entry::IfThereIsRoom, None).await?;
+        let machine = Machine::restore(
+            node,
+            &origin,
+            &init,
+            &Policy::default(),
+            Allowance::default(),
+            Entry::IfThereIsRoom,
+            None,
+        )
+        .await?;
         Ok(Box::new(BuildMachine { machine, token: init.access_token, parent: *snapshot }))
     }
 
@@ -165,6 +172,9 @@ impl Workshop for BuildMachine {
 
     async fn capture(&self, with_memory: bool, config: RunConfig) -> Result<SnapshotId, HostError> {
         let content = if with_memory { Content::Full } else { Content::DiskOnly };
+        if with_memory && !self.machine.flush().await? {
+            return Err(HostError::Failed("the guest did not write out its disk in time".into()));
+        }
         self.machine.freeze(content).await?;
         Ok(self
             .machine

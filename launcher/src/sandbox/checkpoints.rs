@@ -12,20 +12,24 @@ use std::time::Duration;
 use aenv_blockd_client::{Refusal, RefusalKind};
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{Checkpoint, Name, SnapshotId, describe};
-use futures::future::OptionFuture;
-use futures::{StreamExt, TryStreamExt};
+use futures::future::{self, OptionFuture};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::MutexGuard;
 
-use super::records;
+use super::expiry::Alarm;
 use super::template::Template;
 use crate::error::{Error, Result};
 use crate::node::Node;
+use crate::records;
 
 const PENDING: Format = Format { name: "pending checkpoint", magic: *b"AENVPEND", version: 1 };
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 const CONCURRENT_READS: usize = 32;
+/// Entries of a listing that are looked at together, when most need no read.
+const LOOK_AHEAD: usize = 256;
 const LOCKS: usize = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +49,7 @@ impl Pending {
     }
 
     fn shown(&self) -> Shown {
-        Shown { template: self.template.clone(), name: self.name().cloned(), is_durable: false }
+        Shown::captured(self.template.clone(), self.name().cloned())
     }
 }
 
@@ -54,16 +58,37 @@ pub struct Shown {
     pub template: Template,
     pub name: Option<Name>,
     pub is_durable: bool,
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Which checkpoints to list.
+#[derive(Clone, Copy, Default)]
+pub struct Selection<'a> {
+    pub sandbox: Option<&'a str>,
+    pub metadata: &'a [(String, String)],
+}
+
+impl Selection<'_> {
+    pub fn has(&self, checkpoint: &Checkpoint) -> bool {
+        self.sandbox.is_none_or(|sandbox| checkpoint.sandbox == sandbox)
+            && self.metadata.iter().all(|(key, value)| checkpoint.metadata.get(key) == Some(value))
+    }
 }
 
 impl Shown {
+    pub fn captured(template: Template, name: Option<Name>) -> Self {
+        let expires_at = template.checkpoint.as_ref().and_then(|checkpoint| checkpoint.expires_at);
+        Self { template, name, is_durable: false, expires_at }
+    }
+
     pub fn place(&self) -> Option<String> {
         Some(self.template.checkpoint.as_ref()?.place(self.template.id))
     }
 }
 
 pub struct Checkpoints {
-    node: Arc<Node>,
+    pub(super) node: Arc<Node>,
+    pub(super) alarm: Alarm,
     folder: PathBuf,
     pending: Mutex<HashMap<SnapshotId, Pending>>,
     /// Writes and deletions of one name, or of one checkpoint with no name, take turns.
@@ -73,10 +98,17 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn open(node: Arc<Node>, folder: PathBuf) -> std::io::Result<Arc<Self>> {
-        let found: Vec<Pending> = records::read_all(&folder, PENDING)?;
+        let found: Vec<Pending> = records::read_all(&folder, PENDING, |_| {})?;
         let pending = Mutex::new(found.iter().map(|it| (it.template.id, it.clone())).collect());
         let locks = std::array::from_fn(|_| Default::default());
-        let all = Arc::new(Self { node, folder, pending, locks, hasher: RandomState::new() });
+        let all = Arc::new(Self {
+            node,
+            alarm: Alarm::default(),
+            folder,
+            pending,
+            locks,
+            hasher: RandomState::new(),
+        });
         found.iter().for_each(|it| drop(tokio::spawn(all.clone().see_through(it.template.id))));
         Ok(all)
     }
@@ -117,14 +149,33 @@ impl Checkpoints {
     }
 
     /// Up to `limit` of them, by sandbox and then by time, from after a place.
-    pub async fn list(&self, sandbox: Option<&str>, after: Option<&str>, limit: usize) -> Result<Vec<Shown>> {
+    pub async fn list(&self, wanted: Selection<'_>, after: Option<&str>, limit: usize) -> Result<Vec<Shown>> {
         // Before the store is asked, so that one which moves there meanwhile is in one list or both.
-        let of_sandbox = |it: &&Pending| sandbox.is_none_or(|sandbox| it.checkpoint().sandbox == sandbox);
-        let pending: Vec<_> = self.pending.lock().values().filter(of_sandbox).map(Pending::shown).collect();
+        let pending: Vec<_> = self
+            .pending
+            .lock()
+            .values()
+            .filter(|it| wanted.has(it.checkpoint()))
+            .map(Pending::shown)
+            .collect();
         let catalogue = &self.node.catalogue;
-        let stored = catalogue.checkpoints(sandbox, after).take(limit).map_err(Error::from);
-        let stored = stored
-            .map_ok(|(_, id)| async move { self.show_stored(catalogue.snapshot(id).await?.into()).await });
+        // All of a sandbox's have its metadata, so its first decides for them.
+        let mut latest = None;
+        let verdicts = catalogue.checkpoints(wanted.sandbox, after).map_ok(move |(place, id)| {
+            let sandbox = place.split('/').next().unwrap_or_default().to_owned();
+            latest.take_if(|(other, _)| *other != sandbox);
+            let decide = async move {
+                let is_wanted = |it: Checkpoint| wanted.has(&it);
+                Ok(wanted.metadata.is_empty()
+                    || catalogue.snapshot(id).await?.checkpoint.is_some_and(is_wanted))
+            };
+            let (_, verdict) = latest.get_or_insert_with(|| (sandbox, decide.boxed().shared()));
+            verdict.clone().map(move |verdict: aenv_registry_cache::Result<bool>| Ok(verdict?.then_some(id)))
+        });
+        let ids =
+            verdicts.try_buffered(LOOK_AHEAD).try_filter_map(future::ok).take(limit).map_err(Error::from);
+        let stored =
+            ids.map_ok(|id| async move { self.show_stored(catalogue.snapshot(id).await?.into()).await });
         let stored: Vec<_> = stored.try_buffered(CONCURRENT_READS).try_collect().await?;
 
         let mut all: Vec<_> =
@@ -133,6 +184,15 @@ impl Checkpoints {
         all.dedup_by_key(|it| it.template.id);
         all.truncate(limit);
         Ok(all)
+    }
+
+    /// The last that was taken of a sandbox and is still there.
+    pub async fn latest_of(&self, sandbox: &str) -> Result<Option<SnapshotId>> {
+        let placed = |it: &Pending| (it.checkpoint().place(it.template.id), it.template.id);
+        let pending =
+            self.pending.lock().values().filter(|it| it.checkpoint().sandbox == sandbox).map(placed).max();
+        let stored = self.node.catalogue.checkpoints(Some(sandbox), None);
+        Ok(stored.try_fold(pending, |latest, it| future::ok(latest.max(Some(it)))).await?.map(|(_, id)| id))
     }
 
     /// Deletes a checkpoint, or any other template's name.
@@ -156,7 +216,23 @@ impl Checkpoints {
     }
 
     /// Makes one attempt to bring a checkpoint into the store, unless it is there.
-    pub async fn publish(&self, id: SnapshotId) -> Result<()> {
+    pub async fn await_durable(self: &Arc<Self>, id: SnapshotId) -> Result<()> {
+        let all = self.clone();
+        // A task of its own, so that a client that goes away cannot stop it between two writes.
+        tokio::spawn(async move { all.publish(id).await }).await.expect("it does not panic")
+    }
+
+    /// The same for each. One that the store does not take is at least on this node's disk afterwards.
+    pub(super) async fn publish_all(&self) {
+        let ids: Vec<_> = self.pending.lock().keys().copied().collect();
+        for id in ids {
+            if self.publish(id).await.is_err() {
+                _ = records::sync(&self.folder.join(id.to_string()));
+            }
+        }
+    }
+
+    async fn publish(&self, id: SnapshotId) -> Result<()> {
         let Some(found) = self.pending.lock().get(&id).cloned() else { return Ok(()) };
         self.node.blockd.await_durable(id).await?;
         let _turn = self.lock(&found).await;
@@ -165,6 +241,7 @@ impl Checkpoints {
         if let Some(name) = pending.name() {
             self.node.catalogue.set_name(name, id).await?;
         }
+        pending.checkpoint().expires_at.inspect(|&at| self.alarm.set(at));
         self.forget(id).await
     }
 
@@ -197,7 +274,9 @@ impl Checkpoints {
             };
             name = name.filter(|_| meant == Some(template.id));
         }
-        Ok(Shown { template, name, is_durable: true })
+        let expiry = template.checkpoint.as_ref().map(|it| self.node.catalogue.expiry(template.id, it));
+        let expires_at = OptionFuture::from(expiry).await.transpose()?.flatten();
+        Ok(Shown { template, name, is_durable: true, expires_at })
     }
 
     fn find_pending(&self, reference: &str) -> Option<Pending> {

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_vmm::{Guest, Vm};
+use aenv_vmm::Guest;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Sandboxes;
 use super::journal::Journal;
-use super::lifecycle::{Amendment, Command, Connect, Connected, Content, Pause, Reply, TakeSnapshot};
+use super::lifecycle::{Amendment, Command, Connect, Connected, Content, Fork, Pause, Reply, TakeSnapshot};
 use super::machine::Machine;
-use super::record::{EndReason, Publication, Record, State};
+use super::outcome::EndReason;
+use super::record::{Publication, Record, State};
 use super::template::Template;
 use super::traffic::{Traffic, Visit};
+use super::watchdog::Watched;
 use crate::error::{Error, Result};
 
 /// From a pause's upload to its offer there are only a few small requests, and perhaps a retry.
@@ -24,19 +26,24 @@ pub struct View {
     pub record: Arc<Record>,
     /// There is one while it really runs.
     pub guest: Option<Guest>,
-    pub(super) vm: Option<Arc<dyn Vm>>,
+    vm: Option<Arc<Watched>>,
 }
 
 impl View {
     pub(super) fn new(record: &Record, machine: Option<&Machine>) -> Self {
         let guest = machine.filter(|_| matches!(record.state, State::Running(_))).map(Machine::guest);
-        let vm = machine.filter(|_| record.state.placement().is_some()).map(Machine::vm);
+        let vm = machine.filter(|_| record.state.placement().is_some()).map(Machine::watched);
         Self { record: Arc::new(record.clone()), guest, vm }
     }
 
     /// What it holds of the host's memory.
     pub fn memory_use(&self) -> u64 {
-        self.vm.as_ref().map_or(0, |vm| vm.memory_use())
+        self.vm.as_ref().map_or(0, |it| it.vm.memory_use())
+    }
+
+    /// Ends it by its process, without waiting for whatever step it is in.
+    pub fn kill_vm(&self, reason: EndReason) {
+        self.vm.iter().for_each(|vm| vm.condemn(reason.clone()));
     }
 }
 
@@ -63,6 +70,10 @@ impl Sandbox {
 
     pub fn view(&self) -> View {
         self.view.borrow().clone()
+    }
+
+    pub(super) fn has_mark(&self, mark: &str) -> bool {
+        self.view.borrow().record.spec.mark.as_deref() == Some(mark)
     }
 
     pub async fn connect(&self, connect: Connect) -> Result<Connected> {
@@ -104,8 +115,8 @@ impl Sandbox {
         }
     }
 
-    pub async fn fork(&self, count: usize, timeout_seconds: Option<u32>) -> Result<Vec<Result<Self>>> {
-        self.ask(|reply| Command::Fork { count, timeout_seconds, reply }).await
+    pub async fn fork(&self, wish: Fork) -> Result<Vec<Result<Self>>> {
+        self.ask(|reply| Command::Fork(wish, reply)).await
     }
 
     pub async fn take_snapshot(&self, wish: TakeSnapshot) -> Result<Template> {

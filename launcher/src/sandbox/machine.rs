@@ -6,19 +6,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_blockd_client::{
-    Attach, Attached, Capture, GuestProcess, MachineState, MemoryCapture, MemorySource, OnFault, Subject,
-};
+use aenv_blockd_client::{Capture, GuestProcess, MachineState, MemoryCapture, MemorySource, Subject};
 use aenv_network::{Link, Policy};
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
-use aenv_vmm::{BootSpec, Guest, GuestError, Identity, Init, Pages, RestoreSpec, Shape, Slot, Vm};
+use aenv_vmm::{BootSpec, Guest, GuestError, Init, Pages, RestoreSpec, Shape, Slot, Vm};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::record::{Placement, Spec, new_id};
-use super::{Content, blank};
+use super::origin::{Description, Origin};
+use super::record::{Placement, Spec};
+use super::site::{Site, clear};
+use super::watchdog::Watched;
+use super::{Allowance, Content, EndReason};
 use crate::error::{Error, Result};
 use crate::node::Node;
 
@@ -27,52 +27,8 @@ const BOOT_PATIENCE: Duration = Duration::from_secs(180);
 /// For the guest to write out all that it has cached. E2B's clients wait 60 seconds.
 const SYNC_PATIENCE: Duration = Duration::from_secs(45);
 const THAW_PATIENCE: Duration = Duration::from_secs(10);
-/// A killed VMM that takes longer than this to end is waiting for storage.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
-
-/// Kept with each memory snapshot: what it takes to restore it.
-#[derive(Serialize, Deserialize)]
-pub struct Description {
-    pub vmm: Identity,
-    pub shape: Shape,
-}
-
-impl Description {
-    /// Whatever VMM made it.
-    pub fn shape_in(description: &serde_json::Value) -> Option<Shape> {
-        Shape::deserialize(&description["shape"]).ok()
-    }
-
-    /// Reads a snapshot's description, and checks that this node's VMM can restore it.
-    pub fn restorable(node: &Node, description: &serde_json::Value) -> Result<Self> {
-        let here = node.vmm.identity();
-        let incompatible = |made_by| Error::Incompatible { made_by, here: here.to_string() };
-        match Self::deserialize(description) {
-            Ok(description) if description.vmm == *here => Ok(description),
-            Ok(description) => Err(incompatible(description.vmm.to_string())),
-            Err(_) => Err(incompatible("a VMM that this aenv does not know".into())),
-        }
-    }
-}
-
-/// The snapshots that a VM starts from. They differ only for an image, which borrows a blank's memory.
-#[derive(Clone)]
-pub struct Origin {
-    pub disks: SnapshotId,
-    pub memory: SnapshotId,
-    /// Those whose root disks become further drives.
-    pub added: Vec<SnapshotId>,
-}
-
-impl Origin {
-    pub async fn of(node: &Arc<Node>, snapshot: SnapshotId, content: Content, shape: Shape) -> Result<Self> {
-        let memory = match content {
-            Content::Full => snapshot,
-            Content::DiskOnly => blank::find_or_make(node, shape).await?,
-        };
-        Ok(Self { disks: snapshot, memory, added: Vec::new() })
-    }
-}
+/// A snapshot of a guest that takes longer is made without.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Whether a VM may be refused for want of memory.
 #[derive(Clone, Copy)]
@@ -94,6 +50,8 @@ pub struct Machine {
     owner: String,
     slot: Slot,
     vm: Arc<dyn Vm>,
+    watched: Arc<Watched>,
+    watchdog: AbortOnDropHandle<()>,
     /// A blank has none, nor has a VM whose link a new server could not take over.
     link: Option<Link>,
     description: Description,
@@ -122,7 +80,7 @@ impl Machine {
             Ok((vm, None, shape))
         };
         let launched = unless_faulted(node, &site.owner, launch).await;
-        site.into_machine(node, launched).await
+        Self::on_site(node, site, launched).await
     }
 
     /// Restores a VM, and returns when the guest has its clock, randomness and identity.
@@ -132,9 +90,11 @@ impl Machine {
         origin: &Origin,
         init: &Init,
         egress: &Policy,
+        allowance: Allowance,
         entry: Entry,
         permission: Option<oneshot::Receiver<()>>,
     ) -> Result<Self> {
+        let (_is_open, allowance) = (node.pass_door().await?, allowance.on(&node.containment));
         let _turn_and_room = match entry {
             Entry::IfThereIsRoom => (node.starts.acquire().await, node.memory.admit().await?),
             Entry::Always => (node.wakes.acquire().await, node.memory.take()),
@@ -153,8 +113,14 @@ impl Machine {
                 memory_file: memory.file,
                 drives: drives.clone(),
                 known_drives: if init.mount_root.is_some() { 0 } else { drives.len() - origin.added.len() },
+                limits: allowance.of_vm(),
             };
-            let link = Link::open(site.slot.namespace(), node.uplink.clone(), egress.clone());
+            let link = Link::open(
+                site.slot.namespace(),
+                node.uplink.clone(),
+                egress.clone(),
+                allowance.network_bytes,
+            );
             let (vm, link) = tokio::join!(node.vmm.restore(&site.slot, spec), link);
             let (vm, link) = (vm?, link?);
             if let Some(permission) = permission {
@@ -168,7 +134,7 @@ impl Machine {
         let late = |_| Err(GuestError::TimedOut(node.start_limit).into());
         let launch = async { tokio::time::timeout(node.start_limit, launch).await.unwrap_or_else(late) };
         let launched = unless_faulted(node, &site.owner, launch).await;
-        site.into_machine(node, launched).await
+        Self::on_site(node, site, launched).await
     }
 
     /// Takes back a VM that an earlier server left, frozen or running.
@@ -183,24 +149,64 @@ impl Machine {
         let (owner, description) =
             (placement.owner.clone(), Description { vmm: placement.vmm.clone(), shape: spec.shape });
         // Its last rules stay in force, so this is no reason to end it.
-        let link = Link::open(slot.namespace(), node.uplink.clone(), spec.terms.network.egress.clone()).await;
+        let rate = spec.terms.allowance.on(&node.containment).network_bytes;
+        let link =
+            Link::open(slot.namespace(), node.uplink.clone(), spec.terms.network.egress.clone(), rate).await;
         let link =
             link.inspect_err(|error| tracing::error!(owner, error = describe(error), "a guest has no DNS"));
         match node.vmm.adopt(&slot, placement.process).await {
-            Ok(vm) => Ok(Self {
-                node: node.clone(),
-                owner,
-                slot,
-                vm,
-                link: link.ok(),
-                description,
-                frozen_at: Instant::now().into(),
-                reminder: None.into(),
-            }),
+            Ok(vm) => Ok(Self::new(node, owner, slot, vm, link.ok(), description)),
             Err(error) => {
                 clear(node, &owner, Some(slot)).await;
                 Err(error.into())
             }
+        }
+    }
+
+    async fn on_site(
+        node: &Arc<Node>,
+        Site { owner, slot, .. }: Site,
+        launched: Result<(Arc<dyn Vm>, Option<Link>, Shape)>,
+    ) -> Result<Self> {
+        match launched {
+            Ok((vm, link, shape)) => Ok(Self::new(
+                node,
+                owner,
+                slot,
+                vm,
+                link,
+                Description { vmm: node.vmm.identity().clone(), shape },
+            )),
+            Err(error) => {
+                clear(node, &owner, Some(slot)).await;
+                Err(error)
+            }
+        }
+    }
+
+    fn new(
+        node: &Arc<Node>,
+        owner: String,
+        slot: Slot,
+        vm: Arc<dyn Vm>,
+        link: Option<Link>,
+        description: Description,
+    ) -> Self {
+        let watched = Watched::new(vm.clone());
+        let watchdog =
+            AbortOnDropHandle::new(tokio::spawn(watched.clone().watch(node.clone(), owner.clone())));
+        let (frozen_at, reminder) = (Instant::now().into(), None.into());
+        Self {
+            node: node.clone(),
+            owner,
+            slot,
+            vm,
+            watched,
+            watchdog,
+            link,
+            description,
+            frozen_at,
+            reminder,
         }
     }
 
@@ -220,12 +226,25 @@ impl Machine {
         Placement { owner, slot: self.slot.index(), process: self.vm.handle(), vmm }
     }
 
-    pub fn vm(&self) -> Arc<dyn Vm> {
-        self.vm.clone()
+    pub fn watched(&self) -> Arc<Watched> {
+        self.watched.clone()
     }
 
     pub fn description(&self) -> serde_json::Value {
         serde_json::to_value(&self.description).expect("it is plain data")
+    }
+
+    /// Has the running guest write out what it has cached. Returns whether it says that it did.
+    pub async fn flush(&self) -> Result<bool> {
+        let guest = self.guest();
+        let flush = unless_ended(&self.node, &*self.vm, guest.sync_disk(FLUSH_PATIENCE));
+        match unless_faulted(&self.node, &self.owner, flush).await {
+            Err(Error::Guest(error)) => {
+                tracing::warn!(owner = self.owner, %error, "the guest has not written out its disks");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// Stops the guest, ready for a capture of this content. Call [`Self::thaw`] after an error too.
@@ -302,89 +321,29 @@ impl Machine {
         }
     }
 
+    /// Why a VM has ended that could not go on for this.
+    pub async fn reason_for(&self, failure: Error) -> EndReason {
+        if let Some(verdict) = self.watched.verdict() {
+            return verdict;
+        }
+        if let Error::StorageFault(cause) = failure {
+            return EndReason::StorageFault(cause);
+        }
+        // A VMM can fall over a file that is gone, and even end with success, before the fault is reported.
+        match (self.node.fault_now(&self.placement()).await, &failure) {
+            (Some(cause), _) => EndReason::StorageFault(cause),
+            (None, Error::Vmm(aenv_vmm::Error::Exited(exit))) => exit.into(),
+            (None, _) => EndReason::VmmCrash(describe(&failure)),
+        }
+    }
+
     /// Ends the process, and gives back the slot and the devices.
     pub async fn stop(self) {
         self.reminder.lock().take();
+        self.watchdog.abort();
         self.vm.kill();
         clear(&self.node, &self.owner, Some(self.slot)).await;
     }
-}
-
-/// A slot and devices, with no VM yet.
-struct Site {
-    owner: String,
-    slot: Slot,
-    devices: Attached,
-}
-
-impl Site {
-    async fn prepare(node: &Node, name: &str, origin: Option<&Origin>, memory: MemorySource) -> Result<Self> {
-        let owner = format!("{name}-{}", &new_id()[..8]);
-        let attach = Attach {
-            owner: owner.clone(),
-            disks: origin.map(|origin| origin.disks),
-            more_disks: origin.map(|origin| origin.added.clone()).unwrap_or_default(),
-            writable: true,
-            memory: Some(memory),
-            on_fault: OnFault::Hold,
-        };
-        let (error, slot) = match tokio::join!(node.blockd.attach(attach), node.slots.take()) {
-            (Ok(devices), Ok(slot)) => return Ok(Self { owner, slot, devices }),
-            (Err(error), slot) => (error.into(), slot.ok()),
-            (Ok(_), Err(error)) => (error.into(), None),
-        };
-        clear(node, &owner, slot).await;
-        Err(error)
-    }
-
-    async fn into_machine(
-        self,
-        node: &Arc<Node>,
-        launched: Result<(Arc<dyn Vm>, Option<Link>, Shape)>,
-    ) -> Result<Machine> {
-        let Self { owner, slot, .. } = self;
-        match launched {
-            Ok((vm, link, shape)) => {
-                let description = Description { vmm: node.vmm.identity().clone(), shape };
-                Ok(Machine {
-                    node: node.clone(),
-                    owner,
-                    slot,
-                    vm,
-                    link,
-                    description,
-                    frozen_at: Instant::now().into(),
-                    reminder: None.into(),
-                })
-            }
-            Err(error) => {
-                clear(node, &owner, Some(slot)).await;
-                Err(error)
-            }
-        }
-    }
-}
-
-/// Releases a slot, which kills what runs in it, and an owner's devices.
-///
-/// The devices should go last, but a VMM that is waiting on one cannot end until it has gone.
-async fn clear(node: &Node, owner: &str, slot: Option<Slot>) {
-    let (released, wait_for_release) = tokio::sync::oneshot::channel::<()>();
-    let release = async {
-        if let Some(slot) = slot
-            && let Err(error) = node.slots.release(slot).await
-        {
-            tracing::error!(owner, %error, "a slot could not be emptied");
-        }
-        drop(released);
-    };
-    let detach = async {
-        let _ = tokio::time::timeout(EXIT_PATIENCE, wait_for_release).await;
-        if let Err(error) = node.blockd.detach(owner).await {
-            tracing::error!(owner, error = describe(&error), "devices stay until the server next starts");
-        }
-    };
-    tokio::join!(release, detach);
 }
 
 async fn unless_faulted<T>(node: &Node, owner: &str, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -1,21 +1,26 @@
 //! The node's sandboxes: creating them, finding them, and removing what is left of them.
 
+mod allowance;
 pub mod blank;
 mod builds;
 mod checkpoints;
 pub mod deeds;
+mod expiry;
 mod handle;
 mod journal;
 mod lifecycle;
 mod machine;
+mod origin;
+mod outcome;
 mod record;
-mod records;
 mod recovery;
+mod shutdown;
+mod site;
 mod template;
 mod traffic;
+mod watchdog;
 
 use std::collections::HashMap;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,27 +29,28 @@ use aenv_blockd_client::Client;
 use aenv_registry_cache::{SnapshotId, describe};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use lru::LruCache;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
-pub use checkpoints::Shown;
+pub use allowance::Allowance;
+pub use checkpoints::{Selection, Shown};
 pub use handle::{Sandbox, View};
 pub use journal::{Entry, Sample};
-pub use lifecycle::{Amendment, Connect, Connected, Content, Pause, TakeSnapshot};
-pub use record::{EndReason, Network, OnTimeout, Publication, Record, State, Terms, is_id};
+pub use lifecycle::{Amendment, Connect, Connected, Content, Fork, Pause, TakeSnapshot};
+pub use outcome::{EndReason, Outcome};
+pub use record::{Network, OnTimeout, Placement, Publication, Record, State, Terms, is_id};
 pub use template::{DriveWish, Size, Template, Wish, disk_limit};
 pub use traffic::Visit;
 
 use crate::error::{Error, Result};
+use crate::ledger::Ledger;
 use crate::node::Node;
+use crate::records;
 use checkpoints::Checkpoints;
 use lifecycle::Lifecycle;
-use machine::Origin;
+use origin::Origin;
 use record::{SANDBOX, Spec};
 
-/// How many ended sandboxes can still say why they ended.
-const REMEMBERED_ENDS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// How long a request waits for the store when it can also do without.
 const STORE_PATIENCE: Duration = Duration::from_secs(2);
 const DEED_RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -54,7 +60,8 @@ const ENDED: &str = "ended";
 #[derive(Default)]
 struct Live {
     by_id: HashMap<String, Sandbox>,
-    id_by_token: HashMap<String, String>,
+    /// By its hash, so that the time of a lookup tells nothing of any token.
+    id_by_token: HashMap<blake3::Hash, String>,
 }
 
 pub struct Sandboxes {
@@ -62,7 +69,7 @@ pub struct Sandboxes {
     pub checkpoints: Arc<Checkpoints>,
     records: PathBuf,
     live: RwLock<Live>,
-    ended: Mutex<LruCache<String, EndReason>>,
+    pub outcomes: Ledger<Outcome>,
     /// Held while a sandbox is taken up from the store, so that it gets one task.
     adopting: tokio::sync::Mutex<()>,
 }
@@ -128,32 +135,37 @@ impl Sandboxes {
         Ok(sandbox)
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        self.live.read().by_id.contains_key(id)
+    }
+
     pub fn id_with_token(&self, token: &str) -> Option<String> {
-        self.live.read().id_by_token.get(token).cloned()
+        self.live.read().id_by_token.get(&blake3::hash(token.as_bytes())).cloned()
     }
 
     pub fn list(&self) -> Vec<View> {
         self.live.read().by_id.values().map(Sandbox::view).collect()
     }
 
-    /// Ends a sandbox by its process, without waiting for whatever step it is in.
-    pub fn kill_vm(&self, view: &View, reason: EndReason) {
-        if let Some(vm) = &view.vm {
-            self.ended.lock().put(view.record.id.clone(), reason);
-            vm.kill();
-        }
+    /// Those that the request with this mark has made.
+    pub fn marked(&self, mark: Option<&str>) -> Vec<Sandbox> {
+        let Some(mark) = mark else { return Vec::new() };
+        self.live.read().by_id.values().filter(|sandbox| sandbox.has_mark(mark)).cloned().collect()
     }
 
-    /// Why its VM ended, if that was [`Self::kill_vm`].
-    fn true_reason(&self, id: &str, seen: EndReason) -> EndReason {
-        match (self.ended.lock().peek(id), &seen) {
-            (Some(given @ EndReason::NodeOutOfMemory), EndReason::VmEnded(_)) => given.clone(),
-            _ => seen,
+    /// How long it has waited for storage so far.
+    pub async fn stalled_ms(&self, record: &Record) -> u64 {
+        match record.state.placement() {
+            Some(placement) => record.stalled_ms + self.node.stalled_ms(placement).await,
+            None => record.stalled_ms,
         }
     }
 
     pub fn not_found(&self, id: &str) -> Error {
-        Error::NotFound { id: id.chars().take(64).collect(), ended: self.ended.lock().peek(id).cloned() }
+        Error::NotFound {
+            id: id.chars().take(64).collect(),
+            ended: self.outcomes.get(id).map(|it| it.reason.clone()),
+        }
     }
 
     /// Boxed, because a sandbox's task starts others when it forks.
@@ -163,14 +175,16 @@ impl Sandboxes {
 
     fn register(&self, record: &Record, sandbox: Sandbox) {
         let mut live = self.live.write();
-        live.id_by_token.insert(record.token.clone(), record.id.clone());
+        live.id_by_token.insert(blake3::hash(record.token.as_bytes()), record.id.clone());
         live.by_id.insert(record.id.clone(), sandbox);
     }
 
-    fn unregister(&self, record: &Record, reason: &EndReason) {
-        self.ended.lock().put(record.id.clone(), reason.clone());
+    /// From here on it has ended, for the next server too. [`Self::bury`] must follow.
+    fn conclude(&self, record: &Record, reason: EndReason) {
+        tracing::info!(sandbox = record.id, ?reason, "ended");
+        self.outcomes.put(&record.id, Outcome::new(record, reason));
         let mut live = self.live.write();
-        live.id_by_token.remove(&record.token);
+        live.id_by_token.remove(&blake3::hash(record.token.as_bytes()));
         live.by_id.remove(&record.id);
     }
 
@@ -190,9 +204,8 @@ impl Sandboxes {
         drop(self.sync(id));
     }
 
-    /// Removes what is left of a sandbox that has no VM.
-    async fn bury(self: &Arc<Self>, record: &Record, reason: EndReason) {
-        tracing::info!(sandbox = record.id, ?reason, "ended");
+    /// Removes what is left of a sandbox that has ended and has no VM.
+    async fn bury(self: &Arc<Self>, record: &Record) {
         let (path, has_deed) = (self.records.join(&record.id), record.publication == Publication::Held);
         let removed = if has_deed {
             std::fs::rename(&path, path.with_extension(ENDED))
@@ -202,7 +215,6 @@ impl Sandboxes {
         if let Err(error) = removed {
             tracing::error!(sandbox = record.id, %error, "its record cannot be removed");
         }
-        self.unregister(record, &reason);
         self.release(record.snapshot).await;
         if has_deed {
             _ = tokio::time::timeout(

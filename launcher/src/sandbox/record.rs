@@ -1,7 +1,6 @@
 //! All that is known of a sandbox. It is kept on disk, so that a restarted server can adopt it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use aenv_network::Policy;
 use aenv_registry_cache::format::Format;
@@ -11,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Content;
+use super::{Allowance, Content};
 
 pub const SANDBOX: Format = Format { name: "sandbox", magic: *b"AENVSBOX", version: 1 };
 
@@ -35,6 +34,16 @@ pub struct Record {
     pub publication: Publication,
     /// The boot of the node in which this was written.
     pub boot: String,
+    /// How long its earlier VMs waited for storage.
+    #[serde(default)]
+    pub stalled_ms: u64,
+    /// Set, and synced, before a guest runs on from a capture that has no deed. Found after a reboot, it means that
+    /// the capture may be of an earlier state than clients saw.
+    #[serde(default)]
+    pub may_have_run: bool,
+    /// The latest snapshots that were asked for with an idempotency key, by the request's mark.
+    #[serde(default)]
+    pub marked_snapshots: Vec<(String, SnapshotId)>,
 }
 
 /// What the store may know of a sandbox. It is recorded before the store is told.
@@ -70,6 +79,9 @@ pub struct Spec {
     pub disk_size: u64,
     pub config: RunConfig,
     pub terms: Terms,
+    /// That of the request that made it, if that had an idempotency key.
+    #[serde(default)]
+    pub mark: Option<String>,
 }
 
 /// The part of a [`Spec`] that the client chose, whatever the template.
@@ -89,6 +101,8 @@ pub struct Terms {
     pub retention_seconds: Option<u32>,
     #[serde(default)]
     pub network: Network,
+    #[serde(default)]
+    pub allowance: Allowance,
 }
 
 /// What it may reach, and how its ports are reached.
@@ -162,38 +176,6 @@ pub struct Placement {
     pub vmm: Identity,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum EndReason {
-    Killed,
-    Timeout,
-    RetentionOver,
-    /// The guest shut down or panicked, or the VMM died.
-    VmEnded(String),
-    StorageFault(String),
-    /// Its VM did not survive a reboot, a reset or the server's absence.
-    Lost,
-    /// Busy guests outgrew the host, and it was the largest.
-    NodeOutOfMemory,
-    /// Another node has taken it, and runs it at this place if it still does.
-    Moved(Option<String>),
-}
-
-impl fmt::Display for EndReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Killed => write!(f, "it was killed"),
-            Self::Timeout => write!(f, "it reached its timeout"),
-            Self::RetentionOver => write!(f, "it stayed paused past its retention"),
-            Self::VmEnded(how) => f.write_str(how),
-            Self::StorageFault(cause) => write!(f, "it ended on a storage fault ({cause})"),
-            Self::Lost => write!(f, "it was lost while the node or its server was down"),
-            Self::NodeOutOfMemory => write!(f, "it was ended because the node ran out of memory"),
-            Self::Moved(Some(place)) => write!(f, "it runs on another node ({})", place.escape_debug()),
-            Self::Moved(None) => write!(f, "it ended on another node"),
-        }
-    }
-}
-
 impl Record {
     pub fn new(id: String, token: String, spec: Spec, placement: Placement) -> Self {
         let started_at = Timestamp::now();
@@ -208,6 +190,9 @@ impl Record {
             state: State::Running(placement),
             publication: Publication::None,
             boot: String::new(),
+            stalled_ms: 0,
+            may_have_run: false,
+            marked_snapshots: Vec::new(),
         }
     }
 
@@ -253,7 +238,8 @@ mod tests {
             r#""terms":{"env":{"A":"b"},"metadata":{},"timeout_seconds":300,"on_timeout":"pause","#,
             r#""timeout_keeps":"disk_only","park_seconds":5,"auto_resume":false,"#,
             r#""retention_seconds":3600,"network":{"egress":{"internet":false,"allow":["a.org"],"deny":[],"#,
-            r#""resolvers":["1.1.1.1"]},"is_private":true,"hides_loopback":false,"host_mask":"h","tls_ports":[443]}}},"#,
+            r#""resolvers":["1.1.1.1"]},"is_private":true,"hides_loopback":false,"host_mask":"h","tls_ports":[443]},"#,
+            r#""allowance":{"millicpus":500,"disk_bytes":1,"disk_operations":2,"network_bytes":null}},"mark":"m"},"#,
             r#""started_at":"2026-01-01T00:00:00Z","deadline":"2026-01-01T00:05:00Z","#,
             r#""snapshot":null,"content":"full","state":"#
         );
@@ -268,7 +254,9 @@ mod tests {
             (format!(r#"{{"pausing":{{"placement":{placement},{since},"content":"full"}}}}"#), "offering"),
             (format!(r#"{{"paused":{{{since}}}}}"#), "offered"),
         ] {
-            let body = format!(r#"{start}{state},"publication":"{publication}","boot":"b"}}"#);
+            let marked = format!(r#""marked_snapshots":[["m","{}"]]"#, "03".repeat(16));
+            let end = format!(r#""boot":"b","stalled_ms":4,"may_have_run":true,{marked}"#);
+            let body = format!(r#"{start}{state},"publication":"{publication}",{end}}}"#);
             let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());
         }

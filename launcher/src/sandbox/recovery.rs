@@ -5,19 +5,26 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_blockd_client::OnFault;
-use lru::LruCache;
 
 use super::checkpoints::Checkpoints;
 use super::lifecycle::Lifecycle;
-use super::record::{EndReason, Placement, Record, SANDBOX};
-use super::{ENDED, REMEMBERED_ENDS, Sandboxes, records};
+use super::outcome::{EndReason, OUTCOME, Outcome};
+use super::record::{Placement, Publication, Record, SANDBOX};
+use super::{ENDED, Sandboxes};
+use crate::ledger::Ledger;
 use crate::node::Node;
+use crate::records;
 
 impl Sandboxes {
     /// Adopts the sandboxes that have a record, and ends the VMs, devices and captures that have none.
     pub async fn open(node: Arc<Node>, folder: &Path) -> anyhow::Result<Arc<Self>> {
         let (records, status) = (folder.join("sandboxes"), node.blockd.status().await?);
-        let found: Vec<Record> = records::read_all(&records, SANDBOX)?;
+        let outcomes = Ledger::open(folder.join("outcomes"), OUTCOME, node.containment.keep_outcomes)?;
+        let mut damaged = Vec::new();
+        let found: Vec<Record> = records::read_all(&records, SANDBOX, |id| damaged.push(id.to_owned()))?;
+        for id in damaged.iter().filter(|id| outcomes.get(id).is_none()) {
+            outcomes.put(id, Outcome::without_record(id));
+        }
         let guests = status.attachments.into_iter().filter(|it| it.on_fault == OnFault::Hold);
         let mut strays: HashSet<_> = guests.map(|it| it.owner).collect();
         for Placement { owner, vmm, .. } in found.iter().filter_map(|record| record.state.placement()) {
@@ -34,7 +41,7 @@ impl Sandboxes {
             node,
             records,
             live: Default::default(),
-            ended: LruCache::new(REMEMBERED_ENDS).into(),
+            outcomes,
             adopting: Default::default(),
         });
 
@@ -49,13 +56,31 @@ impl Sandboxes {
                 tokio::spawn(all.clone().give_up_deed(id.into()));
             }
         }
-        for record in found {
-            match record.state.placement() {
-                Some(placement) if !strays.remove(&placement.owner) => {
-                    all.bury(&record, EndReason::Lost).await
+        for mut record in found {
+            // A sandbox that had moved may have come back.
+            if all.outcomes.get(&record.id).is_some_and(|it| !matches!(it.reason, EndReason::Moved(_))) {
+                // Its end was under way, so its deed had been claimed.
+                if record.publication.is_on_offer() {
+                    record.publication = Publication::Held;
                 }
-                _ => Lifecycle::adopt(&all, record).await,
+                all.bury(&record).await;
+                continue;
             }
+            let may_have_run = std::mem::take(&mut record.may_have_run);
+            let is_lost = match record.state.placement() {
+                Some(placement) => !strays.remove(&placement.owner),
+                None => may_have_run && record.boot != all.node.deeds.boot(),
+            };
+            if is_lost {
+                all.conclude(&record, EndReason::Lost);
+                all.bury(&record).await;
+                continue;
+            }
+            if may_have_run {
+                // No client reached that run, or the record would say so.
+                _ = all.save(&mut record);
+            }
+            Lifecycle::adopt(&all, record).await;
         }
         // Together, since a VMM that is waiting on a device cannot end before the device does.
         let detach = futures::future::try_join_all(strays.iter().map(|owner| all.node.blockd.detach(owner)));

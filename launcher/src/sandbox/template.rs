@@ -5,7 +5,7 @@ use aenv_registry_cache::{BuildId, Checkpoint, Drive, Name, RunConfig, Snapshot,
 use aenv_vmm::{MAX_DRIVES, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Description, Origin};
+use super::origin::{Description, Origin};
 use super::record::{Spec, Terms};
 use super::{Content, Sandboxes};
 use crate::error::{Error, Result};
@@ -31,6 +31,21 @@ impl From<Snapshot> for Template {
 }
 
 impl Template {
+    /// Checks that its disk alone holds its files, as a drive and a comparison need.
+    pub fn require_whole_disk(&self, name: &str) -> Result<()> {
+        // A build's guest always writes its disk out.
+        let is_flushed = self.checkpoint.as_ref().map_or(self.config.built.is_some(), |it| it.is_flushed);
+        if self.disk_size == 0 {
+            Err(Error::Invalid(format!("{name} has no disk")))
+        } else if self.machine.is_some() && !is_flushed {
+            Err(Error::Invalid(format!(
+                "{name} was not flushed, so some of its files are only in its memory; start it, and take a snapshot of that"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
     /// The size of its sandboxes, unless they ask for another.
     pub fn usual_shape(&self) -> Shape {
         let built = self.config.built.as_ref().map(|it| Shape { cpus: it.cpus, memory_mib: it.memory_mib });
@@ -57,6 +72,7 @@ pub struct Wish {
     /// Besides those that the template has.
     pub drives: Vec<DriveWish>,
     pub terms: Terms,
+    pub mark: Option<String>,
 }
 
 /// What is left out stays as it is.
@@ -100,7 +116,7 @@ impl Sandboxes {
     }
 
     pub(super) async fn resolve(&self, wish: Wish) -> Result<(Spec, Origin)> {
-        let Wish { template, content, size, drives, mut terms } = wish;
+        let Wish { template, content, size, drives, mut terms, mark } = wish;
         let found = self.template(&template).await?;
         let usual = found.usual_shape();
         let Template { id, disk_size, mut config, machine, checkpoint, .. } = found;
@@ -139,6 +155,7 @@ impl Sandboxes {
             disk_size,
             config,
             terms,
+            mark,
         };
         Ok((spec, Origin { added, ..Origin::of(&self.node, id, content, shape).await? }))
     }

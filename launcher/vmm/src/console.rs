@@ -13,6 +13,8 @@ use nix::sys::stat::Mode;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use crate::exit::LastWords;
+
 const PIPE: &str = "console";
 const PIPE_BYTES: u64 = 64 << 10;
 
@@ -25,6 +27,7 @@ const REST: Duration = Duration::from_millis(50);
 pub struct Console {
     pipe: AsyncFd<File>,
     tail: Vec<u8>,
+    last_words: Option<LastWords>,
 }
 
 impl Console {
@@ -37,26 +40,33 @@ impl Console {
     pub fn open(dir: &Path) -> io::Result<Self> {
         // SAFETY: a `File` stays open, and the same, for as long as it is owned.
         let pipe = unsafe { AsyncFd::register_with_interest(open_pipe(dir)?, Interest::READABLE) }?;
-        Ok(Self { pipe, tail: Vec::new() })
+        Ok(Self { pipe, tail: Vec::new(), last_words: None })
     }
 
-    /// Keeps the pipe from filling. Returns only if the runtime is shutting down.
-    pub async fn follow(&mut self) {
-        while let Ok(mut ready) = self.pipe.readable().await {
+    /// Keeps the pipe from filling, until the guest's kernel says that it has stopped for good.
+    pub async fn follow_until_halt(&mut self) {
+        while self.last_words != Some(LastWords::Halted) {
+            // This fails only if the runtime is shutting down.
+            let Ok(mut ready) = self.pipe.readable().await else { return std::future::pending().await };
             ready.clear_ready();
             self.drain();
             tokio::time::sleep(REST).await;
         }
     }
 
-    pub fn into_tail(mut self) -> String {
+    pub fn finish(mut self) -> (String, Option<LastWords>) {
         self.drain();
-        printable(&String::from_utf8_lossy(&self.tail))
+        (printable(&String::from_utf8_lossy(&self.tail)), self.last_words)
     }
 
     fn drain(&mut self) {
         // This ends with `WouldBlock`, having kept what it read.
         let _ = self.pipe.get_ref().take(PIPE_BYTES).read_to_end(&mut self.tail);
+        // Before the tail is cut, since a long backtrace follows the line that names a panic.
+        let said = String::from_utf8_lossy(&self.tail);
+        let whole_lines = said.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        self.last_words =
+            whole_lines.filter_map(LastWords::in_line).fold(self.last_words.take(), LastWords::after);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         self.tail.shrink_to(TAIL_BYTES);
     }

@@ -4,6 +4,7 @@
 //! link in here and bounds what it reads.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::{ConnectionRefused, NotFound, WouldBlock};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, chown};
@@ -58,7 +59,7 @@ impl Jail {
         chown(self.root.join(name), Some(self.uid), Some(self.uid))
     }
 
-    /// Connects to the VMM, and waits for it if it is still starting.
+    /// Connects to the VMM, and waits for it if it is still starting or its queue is full.
     pub async fn connect(&self) -> Result<UnixStream> {
         loop {
             let connected = match self.pin(SOCKET, |kind| kind.is_socket()) {
@@ -67,9 +68,7 @@ impl Jail {
                 Err(error) => Err(error),
             };
             match connected {
-                Err(error)
-                    if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
-                {
+                Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | WouldBlock) => {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
                 connected => return connected.step("connect to the VMM"),

@@ -18,9 +18,11 @@
 
 mod console;
 mod error;
+mod exit;
 mod firecracker;
 mod guest;
 mod jail;
+mod limits;
 mod machine;
 mod probe;
 mod process;
@@ -35,13 +37,16 @@ pub use aenv_envd_control::{
 };
 
 pub use crate::error::{Error, Result};
+pub use crate::exit::{Cause, Exit};
 pub use crate::firecracker::Firecracker;
 pub use crate::guest::{Connection, Guest, GuestError};
+pub use crate::limits::Limits;
 pub use crate::machine::MAX_DRIVES;
 pub use crate::probe::{Kvm, probe_kvm};
 pub use crate::qemu::Qemu;
 pub use crate::select::{Preference, Programs, select};
+pub use crate::slot::cgroup::{missing_controllers, version as cgroup_version};
 pub use crate::slot::{Slot, SlotPool};
 pub use crate::vm::{
-    Accelerator, BootSpec, Exit, Identity, Kind, Pages, RestoreSpec, Saved, Shape, Vm, VmHandle, Vmm,
+    Accelerator, BootSpec, Identity, Kind, Pages, RestoreSpec, Saved, Shape, Vm, VmHandle, Vmm,
 };

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::console::Console;
 use crate::error::{Step, blocking};
-use crate::{Error, Exit, Result, Slot, VmHandle};
+use crate::{Error, Exit, Limits, Result, Shape, Slot, VmHandle};
 
 /// A request may have to wait for a drive, or write out all of a guest's memory.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -79,10 +79,11 @@ pub struct Process {
 
 impl Process {
     /// Starts a VMM in a slot. It shares nothing with the server: no environment, terminal or pipe.
-    pub async fn spawn(slot: &Slot, mut command: Command) -> Result<Self> {
+    pub async fn spawn(slot: &Slot, mut command: Command, shape: Shape, limits: Limits) -> Result<Self> {
         slot.confine(&mut command)?;
-        let dir = slot.dir.clone();
+        let (dir, limit) = (slot.dir.clone(), slot.limiter(shape, limits));
         blocking(move || {
+            limit()?;
             let output = Console::create(&dir).step("make the VM's console")?;
             let console = Console::open(&dir).step("open the VM's console")?;
             command.stderr(output.try_clone().step("share the VM's console")?).stdout(output);
@@ -117,11 +118,20 @@ impl Process {
         let (sender, exit) = watch::channel(None);
         let process = Self { handle, pidfd: pidfd.clone(), exit };
         tokio::spawn(async move {
-            tokio::select! {
-                Ok(_) = pidfd.readable() => {
-                    sender.send_replace(Some(Exit { status: pidfd.get_ref().reap(), log_tail: console.into_tail() }));
+            let mut has_halted = false;
+            let ended = tokio::select! {
+                ended = pidfd.readable() => ended,
+                () = console.follow_until_halt() => {
+                    // Firecracker has no way to power off, so such a guest would seem to run for ever.
+                    has_halted = true;
+                    pidfd.get_ref().kill();
+                    pidfd.readable().await
                 }
-                () = console.follow() => {}
+            };
+            if ended.is_ok() {
+                let status = pidfd.get_ref().reap().filter(|_| !has_halted);
+                let (log_tail, last_words) = console.finish();
+                sender.send_replace(Some(Exit { status, log_tail, last_words }));
             }
         });
         Ok(process)

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::process::ExitStatus;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Slot};
+use crate::{Exit, Limits, Result, Slot};
 
 /// A kind of VMM, as installed on this host.
 ///
@@ -50,6 +49,9 @@ pub trait Vm: Send + Sync {
     /// own and their page tables. Clean pages of the memory file are shared, and the host can drop them.
     /// It reads the kernel's counters, so its cost does not grow with the VM. Zero once the VM has ended.
     fn memory_use(&self) -> u64;
+
+    /// Returns if the VMM still takes requests. It may overlap any other call.
+    async fn ping(&self) -> Result<()>;
 
     /// Sends `SIGKILL` and returns at once.
     fn kill(&self);
@@ -146,6 +148,8 @@ pub struct RestoreSpec {
     /// How many of them the saved VM had. For the others it had placeholders, so the guest must be told of the
     /// change. QEMU does that by truncating each to the length that it already has.
     pub known_drives: usize,
+    /// They replace those that the saved VM had.
+    pub limits: Limits,
 }
 
 /// A frozen VM, less its drives.
@@ -173,23 +177,4 @@ pub struct VmHandle {
     pub pid: u32,
     /// In clock ticks since the host booted.
     pub start_time: u64,
-}
-
-/// How a VMM process ended.
-#[derive(Debug, Clone)]
-pub struct Exit {
-    /// Unknown for an adopted VM. A guest that panics or reboots ends its VMM with success.
-    pub status: Option<ExitStatus>,
-    /// The last lines from the guest's console and the VMM, without control characters.
-    pub log_tail: String,
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.status {
-            Some(status) => write!(f, "the VMM ended ({status})")?,
-            None => f.write_str("the VMM ended")?,
-        }
-        if self.log_tail.is_empty() { Ok(()) } else { write!(f, "; its last output was:\n{}", self.log_tail) }
-    }
 }

@@ -25,6 +25,12 @@ pub struct Checkpoint {
     pub env: BTreeMap<String, String>,
     /// What the store grew by for it, once that is known.
     pub added_bytes: Option<u64>,
+    /// Whether its disks hold all that the guest wrote before it was asked for, even though it has memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_flushed: bool,
+    /// When it is deleted, unless that has been put off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Checkpoint {
@@ -38,7 +44,12 @@ impl Catalogue {
     /// Makes a durable snapshot, which a member is holding, stay. Its name is set apart.
     pub async fn put_checkpoint(&self, id: SnapshotId, checkpoint: &Checkpoint) -> Result<()> {
         let key = keys::checkpoint(&checkpoint.place(id));
-        self.set_pointer(&key, &key, id).await
+        self.set_pointer(&key, &key, id).await?;
+        // Second, since a reminder that finds no entry is dropped.
+        match checkpoint.expires_at {
+            Some(at) => self.put_reminder(id, at).await,
+            None => Ok(()),
+        }
     }
 
     pub async fn has_checkpoint(&self, id: SnapshotId, checkpoint: &Checkpoint) -> Result<bool> {
@@ -119,7 +130,7 @@ mod tests {
     fn the_key_and_the_fields_are_pinned() {
         let json = concat!(
             r#"{"sandbox":"s1","taken_at":"1970-01-01T00:00:01Z","name":"n:default","metadata":{"a":"b"},"#,
-            r#""env":{},"added_bytes":2}"#
+            r#""env":{},"added_bytes":2,"is_flushed":true,"expires_at":"1970-01-02T00:00:00Z"}"#
         );
         let (checkpoint, id) = (serde_json::from_str::<Checkpoint>(json).unwrap(), SnapshotId([1; 16]));
         assert_eq!(serde_json::to_string(&checkpoint).unwrap(), json);

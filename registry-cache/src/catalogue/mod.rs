@@ -6,6 +6,7 @@ mod builds;
 mod checkpoints;
 mod contexts;
 mod deeds;
+mod expiry;
 mod name;
 mod names;
 mod pointer;

@@ -6,6 +6,8 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use jiff::Timestamp;
+
 use crate::gc::Object;
 use crate::{BuildId, ChunkHash, ContextId, LayerId, MemberId, Name, PackId, SnapshotId};
 
@@ -26,6 +28,7 @@ pub const TEMPLATES: &str = "templates";
 pub const BUILDS: &str = "builds";
 pub const STEPS: &str = "steps";
 pub const CONTEXTS: &str = "contexts";
+pub const REMINDERS: &str = "expiries/due";
 /// All that aenv puts at the top of a store.
 pub const FOLDERS: &[&str] = &[
     PACKS,
@@ -45,6 +48,7 @@ pub const FOLDERS: &[&str] = &[
     BUILDS,
     STEPS,
     CONTEXTS,
+    "expiries",
     "gc",
 ];
 
@@ -87,6 +91,20 @@ pub fn checkpoint(place: &str) -> String {
 pub fn parse_checkpoint(key: &str) -> Option<(&str, SnapshotId)> {
     let place = key.strip_prefix(CHECKPOINTS)?.strip_prefix('/')?;
     Some((place, place.rsplit_once('-')?.1.parse().ok()?))
+}
+
+/// The time is in whole seconds, rounded down.
+pub fn reminder(at: Timestamp, id: SnapshotId) -> String {
+    format!("{REMINDERS}/{:012}-{id}", at.as_second())
+}
+
+pub fn parse_reminder(key: &str) -> Option<(Timestamp, SnapshotId)> {
+    let (at, id) = key.strip_prefix(REMINDERS)?.strip_prefix('/')?.split_once('-')?;
+    Some((Timestamp::from_second(at.parse().ok()?).ok()?, id.parse().ok()?))
+}
+
+pub fn later_expiry(id: SnapshotId) -> String {
+    spread("expiries/later", id)
 }
 
 pub fn deed(sandbox: &str) -> String {
@@ -216,6 +234,10 @@ mod tests {
     #[test]
     fn keys_are_pinned_and_names_come_back() {
         assert_eq!(pack(PackId([0xab; 16])), format!("packs/ab/{}", "ab".repeat(16)));
+        let (at, id) = (Timestamp::from_second(7).unwrap(), SnapshotId([0xab; 16]));
+        assert_eq!(reminder(at, id), format!("expiries/due/000000000007-{id}"));
+        assert_eq!(parse_reminder(&reminder(at, id)), Some((at, id)));
+        assert_eq!(later_expiry(id), format!("expiries/later/ab/{id}"));
         let digest = "0".repeat(64);
         for (text, key) in [
             ("base".to_owned(), "names/base/!default".to_owned()),

@@ -43,6 +43,19 @@ pub enum Wait {
     Durable,
 }
 
+#[derive(clap::Args)]
+pub struct Once {
+    /// The same command with the same key gets the first one's answer, and makes nothing more
+    #[arg(long, value_name = "KEY")]
+    idempotency_key: Option<HeaderValue>,
+}
+
+impl Once {
+    pub fn apply(&self, request: RequestBuilder) -> RequestBuilder {
+        self.idempotency_key.iter().fold(request, |request, key| request.header("Idempotency-Key", key))
+    }
+}
+
 /// An answer that was not a success.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -74,9 +87,9 @@ impl Api {
     }
 
     /// It has no time limit, since an import may come first.
-    pub async fn create(&self, body: &Value, cold: bool) -> Result<Sandbox> {
-        let request = self.request(Method::POST, if cold { "/sandboxes-cold" } else { "/v2/sandboxes" });
-        self.parse(self.send(request.header("X-API-Key", &self.key).json(body)).await?).await
+    pub async fn create(&self, body: &Value, cold: bool, once: &Once) -> Result<Sandbox> {
+        let request = self.unhurried(Method::POST, if cold { "/sandboxes-cold" } else { "/v2/sandboxes" });
+        self.parse(self.send(once.apply(request).json(body)).await?).await
     }
 
     /// The ID of the one sandbox whose ID starts so.
@@ -116,7 +129,7 @@ impl Api {
 
     /// Its body is a stream of events, with no time limit.
     pub async fn pull(&self, reference: &str, name: Option<&str>) -> Result<Response> {
-        let request = self.request(Method::POST, "/images/pull").header("X-API-Key", &self.key);
+        let request = self.unhurried(Method::POST, "/images/pull");
         self.send(request.json(&json!({ "reference": reference, "name": name }))).await
     }
 
@@ -158,27 +171,9 @@ impl Api {
     }
 
     /// Each item has a `sandbox` or an `error`.
-    pub async fn fork(&self, id: &str, count: u32) -> Result<Vec<Value>> {
+    pub async fn fork(&self, id: &str, count: u32, once: &Once) -> Result<Vec<Value>> {
         let request = self.sandbox(Method::POST, id, "/fork")?.json(&json!({ "count": count }));
-        self.parse(self.send(request).await?).await
-    }
-
-    pub async fn take_snapshot(
-        &self,
-        id: &str,
-        name: Option<&str>,
-        memory: bool,
-        wait: Wait,
-    ) -> Result<Value> {
-        let request = self.sandbox(Method::POST, id, "/snapshots")?.query(&[("wait", wait)]);
-        self.parse(self.send(request.json(&json!({ "name": name, "memory": memory }))).await?).await
-    }
-
-    pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
-        // Escaping does not stop a URL from taking these for folders.
-        ensure!(!["", ".", ".."].contains(&snapshot), "{snapshot:?} is not a snapshot's name or ID");
-        let path = format!("/snapshots/{}", utf8_percent_encode(snapshot, NON_ALPHANUMERIC));
-        self.send(self.control(Method::DELETE, &path)).await.map(drop)
+        self.parse(self.send(once.apply(request)).await?).await
     }
 
     pub async fn roll_back(&self, id: &str, snapshot: &str, memory: bool) -> Result<()> {
@@ -187,20 +182,15 @@ impl Api {
     }
 
     pub async fn list(&self) -> Result<Vec<Value>> {
-        self.all_pages("/v2/sandboxes", None).await
-    }
-
-    pub async fn snapshots(&self, sandbox: Option<&str>) -> Result<Vec<Value>> {
-        self.all_pages("/snapshots", sandbox).await
+        self.all_pages("/v2/sandboxes", &[]).await
     }
 
     /// The items as the server gave them.
-    pub async fn all_pages(&self, path: &str, sandbox: Option<&str>) -> Result<Vec<Value>> {
+    pub async fn all_pages(&self, path: &str, filter: &[(&str, Option<String>)]) -> Result<Vec<Value>> {
         let (mut items, mut token) = (Vec::new(), None);
         loop {
-            let request = self
-                .control(Method::GET, path)
-                .query(&[("nextToken", token.as_deref()), ("sandboxID", sandbox)]);
+            let request =
+                self.control(Method::GET, path).query(filter).query(&[("nextToken", token.as_deref())]);
             let response = self.send(request).await?;
             token = response
                 .headers()
@@ -240,10 +230,15 @@ impl Api {
     }
 
     pub fn control(&self, method: Method, path: &str) -> RequestBuilder {
-        self.request(method, path).header("X-API-Key", &self.key).timeout(REQUEST_TIMEOUT)
+        self.unhurried(method, path).timeout(REQUEST_TIMEOUT)
     }
 
-    fn sandbox(&self, method: Method, id: &str, action: &str) -> Result<RequestBuilder> {
+    /// With the key, and no time limit.
+    pub fn unhurried(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request(method, path).header("X-API-Key", &self.key)
+    }
+
+    pub fn sandbox(&self, method: Method, id: &str, action: &str) -> Result<RequestBuilder> {
         check_id(id)?;
         Ok(self.control(method, &format!("/sandboxes/{id}{action}")))
     }
@@ -251,6 +246,14 @@ impl Api {
     pub async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         response.json().await.with_context(|| format!("{} did not answer as an aenv server does", self.url))
     }
+}
+
+/// Each key and value is encoded twice, as E2B's clients do.
+pub fn metadata_filter(pairs: &[(String, String)]) -> Option<String> {
+    let encode = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string().replace('%', "%25");
+    let pairs: Vec<_> =
+        pairs.iter().map(|(key, value)| format!("{}={}", encode(key), encode(value))).collect();
+    (!pairs.is_empty()).then(|| pairs.join("&"))
 }
 
 fn check_id(id: &str) -> Result<()> {

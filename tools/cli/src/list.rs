@@ -7,6 +7,8 @@ use comfy_table::{Table, presets};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
+use crate::text::printable;
+
 const COLUMNS: [&str; 8] = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN", "SAVED"];
 
 pub fn print(sandboxes: &[Value], json: bool) -> Result<()> {
@@ -21,7 +23,9 @@ pub fn print_table<const N: usize>(
     row: fn(&Value, Timestamp) -> [Option<String>; N],
 ) -> Result<()> {
     let (mut stdout, now) = (io::stdout(), Timestamp::now());
-    let mut rows = items.iter().map(|item| row(item, now).map(|cell| cell.unwrap_or_else(|| "-".into())));
+    let mut rows = items
+        .iter()
+        .map(|item| row(item, now).map(|cell| cell.map_or_else(|| "-".into(), |text| printable(&text))));
     if json {
         writeln!(stdout, "{}", serde_json::to_string_pretty(items)?)?;
     } else if stdout.is_terminal() {

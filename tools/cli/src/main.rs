@@ -6,14 +6,18 @@ mod build;
 mod credentials;
 mod envd;
 mod forward;
+mod job;
+mod key;
 mod list;
 mod logs;
+mod outcome;
 mod pull;
 mod session;
 mod snapshot;
 mod start;
 mod template;
 mod terminal;
+mod text;
 mod transfer;
 
 use std::io::{self, Write};
@@ -25,7 +29,7 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::{Value, json};
 
-use api::{Api, Wait};
+use api::{Api, Once, Wait};
 use credentials::Credentials;
 
 /// The status of `exec` and of a shell when aenv failed, rather than the command. Docker uses it too.
@@ -76,6 +80,8 @@ enum Command {
         /// Print the sandbox's ID in place of opening a shell
         #[arg(short, long)]
         detach: bool,
+        #[command(flatten)]
+        once: Once,
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
@@ -156,8 +162,10 @@ enum Command {
         id: String,
         #[arg(long, short = 'n', default_value_t = 1)]
         count: u32,
+        #[command(flatten)]
+        once: Once,
     },
-    /// Take, list and delete snapshots of sandboxes
+    /// Take, list, compare and delete snapshots of sandboxes
     #[command(subcommand)]
     Snapshot(snapshot::Command),
     /// Put a sandbox back to one of its snapshots. It keeps its ID, and all since is lost
@@ -173,6 +181,14 @@ enum Command {
     /// End sandboxes and discard their state
     #[command(visible_alias = "rm")]
     Delete(Ids),
+    /// Say why sandboxes ended, and whether the platform was at fault
+    Outcome(outcome::Arguments),
+    /// Act on all sandboxes and snapshots that have some metadata
+    #[command(subcommand)]
+    Job(job::Command),
+    /// Add, list and revoke API keys, with the server's own
+    #[command(subcommand)]
+    Key(key::Command),
     /// Print the script with which a shell completes these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -209,7 +225,7 @@ async fn main() -> ExitCode {
     run(cli).await.unwrap_or_else(|error| {
         // The reader has gone, as `head` does; that is not worth a message.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-            eprintln!("aenv: {error:#}");
+            eprintln!("aenv: {}", text::printable_lines(&format!("{error:#}")));
         }
         failure
     })
@@ -228,7 +244,7 @@ impl Command {
             | Self::Fork { id, .. }
             | Self::Rollback { id, .. }
             | Self::Snapshot(snapshot::Command::Create { sandbox: id, .. }) => Some(id),
-            Self::Snapshot(snapshot::Command::List { sandbox }) => sandbox.as_mut(),
+            Self::Snapshot(snapshot::Command::List { sandbox, .. }) => sandbox.as_mut(),
             Self::Exec { words } => words.first_mut(),
             _ => None,
         }
@@ -252,11 +268,11 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
         Command::Template(template::Command::Delete { names: ids }) => {
             return for_each(&api()?, Ids { ids }, template::delete).await;
         }
-        Command::Start { wish, detach, source, lifetime } => {
+        Command::Start { wish, detach, once, source, lifetime } => {
             let (api, cold) = (api()?, wish.cold);
             let spinner = indicatif::ProgressBar::new_spinner().with_message("Starting");
             spinner.enable_steady_tick(std::time::Duration::from_millis(100));
-            let sandbox = api.create(&wish.into_body(lifetime.timeout, !source.from_disk), cold).await;
+            let sandbox = api.create(&wish.into_body(lifetime.timeout, !source.from_disk), cold, &once).await;
             spinner.finish_and_clear();
             let sandbox = sandbox?;
             if !detach {
@@ -305,19 +321,13 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
             };
             return for_each_sandbox(&api()?, ids, resume).await;
         }
-        Command::Fork { id, count } => return print_children(&api()?.fork(&id, count).await?, json),
-        Command::Snapshot(snapshot::Command::Create { sandbox, name, disk_only, wait }) => {
-            snapshot::print_taken(
-                &api()?.take_snapshot(&sandbox, name.as_deref(), !disk_only, wait).await?,
-                json,
-            )?
+        Command::Fork { id, count, once } => {
+            return print_children(&api()?.fork(&id, count, &once).await?, json);
         }
-        Command::Snapshot(snapshot::Command::List { sandbox }) => {
-            snapshot::list(&api()?, sandbox.as_deref(), json).await?
-        }
-        Command::Snapshot(snapshot::Command::Delete { snapshots: ids }) => {
-            return for_each(&api()?, Ids { ids }, async |api, id| api.delete_snapshot(id).await).await;
-        }
+        Command::Snapshot(command) => return snapshot::run(&api()?, command, json).await,
+        Command::Outcome(arguments) => outcome::run(&api()?, arguments, json).await?,
+        Command::Job(command) => return job::run(&api()?, command, json).await,
+        Command::Key(command) => key::run(&api()?, command, json).await?,
         Command::Rollback { id, snapshot, source } => {
             api()?.roll_back(&id, &snapshot, !source.from_disk).await?
         }
@@ -359,7 +369,7 @@ async fn for_each(
     let mut status = ExitCode::SUCCESS;
     for id in ids {
         if let Err(error) = action(api, &id).await {
-            eprintln!("aenv: {id}: {error:#}");
+            eprintln!("aenv: {}", text::printable_lines(&format!("{id}: {error:#}")));
             status = ExitCode::FAILURE;
         }
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use jiff::{Span, SpanRelativeTo};
 use serde_json::{Map, Value, json};
 
 #[derive(clap::Args)]
@@ -30,6 +31,15 @@ pub struct Wish {
     /// Let it reach nothing outside
     #[arg(long)]
     no_internet: bool,
+    /// How many of the host's CPUs it may keep busy, such as 0.5
+    #[arg(long, value_name = "CPUS")]
+    cpu_limit: Option<f64>,
+    /// The most that each of its drives moves in a second, such as 50MiB
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    disk_rate: Option<u64>,
+    /// The most that it sends to the outside in a second, and that it receives
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    network_rate: Option<u64>,
 }
 
 impl Wish {
@@ -54,6 +64,11 @@ impl Wish {
             "metadata": map(self.metadata),
             "attachedDrives": self.drive,
             "allow_internet_access": !self.no_internet,
+            "limits": {
+                "cpu": self.cpu_limit,
+                "diskBytesPerSecond": self.disk_rate.map(|mib| mib.saturating_mul(1 << 20)),
+                "networkBytesPerSecond": self.network_rate.map(|mib| mib.saturating_mul(1 << 20)),
+            },
         })
     }
 }
@@ -69,7 +84,20 @@ pub fn mebibytes(text: &str) -> Result<u64> {
     size.context("it is not a size, such as 512MiB or 2GiB")
 }
 
-fn pair(text: &str) -> Result<(String, String)> {
+/// Such as `300`, `90s`, `2h` or `7d`.
+pub fn seconds(text: &str) -> Result<u32> {
+    let with_units = || {
+        let span = text.trim().parse::<Span>().ok()?;
+        span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.as_secs().try_into().ok()
+    };
+    text.trim()
+        .parse()
+        .ok()
+        .or_else(with_units)
+        .context("it is not a length of time, such as 300, 90s, 2h or 7d")
+}
+
+pub fn pair(text: &str) -> Result<(String, String)> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).context("it has no `=`")
 }
 

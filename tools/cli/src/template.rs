@@ -99,7 +99,7 @@ fn escaped(template: &str) -> Result<String> {
 
 pub async fn list(api: &Api, name: Option<&str>, json: bool) -> Result<()> {
     let Some(name) = name else {
-        return list::print_table(&api.all_pages("/v2/templates", None).await?, json, COLUMNS, row);
+        return list::print_table(&api.all_pages("/v2/templates", &[]).await?, json, COLUMNS, row);
     };
     let tags: Vec<Value> = api.parse(api.send(about(api, Method::GET, name, "/tags")?).await?).await?;
     list::print_table(&tags, json, TAG_COLUMNS, |tag, now| {

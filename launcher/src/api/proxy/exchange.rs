@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::dial;
 use super::route::{SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
 use crate::api::API_KEY;
-use crate::key::KeyPolicy;
+use crate::key::Keys;
 use crate::sandbox::{Network, Visit};
 
 /// What hyper may hold of one stream in one direction. Its default is six times this.
@@ -32,7 +32,7 @@ pub struct Target<'a> {
     pub visit: Visit,
 }
 
-pub async fn exchange(target: Target<'_>, keys: &KeyPolicy, mut request: Request) -> io::Result<Response> {
+pub async fn exchange(target: Target<'_>, keys: &Keys, mut request: Request) -> io::Result<Response> {
     let Target { guest, network, port, visit } = target;
     let stream = TokioIo::new(dial::for_http(&guest, network, port).await?);
     let handshake = hyper::client::conn::http1::Builder::new().max_buf_size(MAX_BUFFER).handshake(stream);
@@ -79,7 +79,7 @@ pub async fn splice(
 
 /// The guest is not to learn the API key, which some clients send along with everything. A user's server may
 /// have keys of its own in the same headers.
-fn remove_ours(headers: &mut HeaderMap, keys: &KeyPolicy, port: u16) {
+fn remove_ours(headers: &mut HeaderMap, keys: &Keys, port: u16) {
     for name in SANDBOX_ID.into_iter().chain(SANDBOX_PORT).chain([TRAFFIC_TOKEN]) {
         headers.remove(name);
     }

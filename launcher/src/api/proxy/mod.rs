@@ -131,7 +131,11 @@ fn unreachable_port(api: &Api, id: &str, port: u16, error: &io::Error) -> ApiErr
 }
 
 fn refusal(error: Error) -> ApiError {
-    if let Error::NotFound { .. } = error { gone(error.to_string()) } else { error.into() }
+    if let Error::NotFound { .. } = error {
+        ApiError::from(error).with_status(StatusCode::BAD_GATEWAY)
+    } else {
+        error.into()
+    }
 }
 
 fn paused(id: &str) -> ApiError {

@@ -14,6 +14,8 @@ use crate::sandbox::record::{Record, State};
 use crate::sandbox::template::Template;
 
 const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
+/// A mark is needed only until its answer has been recorded.
+const KEPT_MARKS: usize = 16;
 
 /// What a capture holds, or what of one is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +33,16 @@ pub struct Pause {
 pub struct TakeSnapshot {
     pub content: Content,
     pub name: Option<Name>,
+    /// Whether a guest whose memory is kept first writes out what it has cached.
+    pub flush: bool,
+    pub expires_at: Option<Timestamp>,
+    pub mark: Option<String>,
+}
+
+pub struct Fork {
+    pub count: usize,
+    pub timeout_seconds: Option<u32>,
+    pub mark: Option<String>,
 }
 
 impl Lifecycle {
@@ -88,8 +100,7 @@ impl Lifecycle {
 
     pub(super) async fn fork(
         &mut self,
-        count: usize,
-        timeout_seconds: Option<u32>,
+        Fork { count, timeout_seconds, mark }: Fork,
     ) -> Result<Vec<Result<Sandbox>>> {
         self.settle().await?;
         if self.machine.is_some() {
@@ -109,20 +120,36 @@ impl Lifecycle {
         let mut spec = self.record.spec.clone();
         spec.terms.timeout_seconds = timeout_seconds.unwrap_or(spec.terms.timeout_seconds);
         spec.forked_from.push(self.record.id.clone());
+        spec.mark = mark;
         Ok(futures::future::join_all((0..count).map(|_| self.all.start(spec.clone(), origin.clone()))).await)
     }
 
     pub(super) async fn take_snapshot(
         &mut self,
-        TakeSnapshot { content, name }: TakeSnapshot,
+        TakeSnapshot { content, name, flush, expires_at, mark }: TakeSnapshot,
     ) -> Result<Template> {
+        if let Some((_, id)) = self.record.marked_snapshots.iter().find(|(it, _)| Some(it) == mark.as_ref())
+            && let Some(taken) = self.all.checkpoints.find(&id.to_string()).await?
+        {
+            return Ok(taken.template);
+        }
         self.require_running()?;
         self.all.node.blockd.await_room().await?;
         self.wake().await?;
         let Record { id: sandbox, spec, .. } = self.record.clone();
         let (metadata, env) = (spec.terms.metadata, spec.terms.env);
-        let checkpoint =
-            Some(Checkpoint { sandbox, taken_at: Timestamp::now(), name, metadata, env, added_bytes: None });
+        let is_flushed = content == Content::DiskOnly || (flush && self.machine().flush().await?);
+        let taken_at = Timestamp::now();
+        let checkpoint = Some(Checkpoint {
+            sandbox,
+            taken_at,
+            name,
+            metadata,
+            env,
+            added_bytes: None,
+            is_flushed,
+            expires_at,
+        });
         let label = Label { checkpoint: checkpoint.clone(), ..self.label() };
         let captured = async {
             self.machine().freeze(content).await?;
@@ -137,6 +164,8 @@ impl Lifecycle {
             Template { id, parent, disk_size: spec.disk_size, config: spec.config, machine, checkpoint };
         let mut record = self.record.clone();
         record.spec.parent = id;
+        record.marked_snapshots.splice(..0, mark.map(|mark| (mark, id)));
+        record.marked_snapshots.truncate(KEPT_MARKS);
         if let Err(error) = self.commit(record).and_then(|()| self.all.checkpoints.add(template.clone())) {
             self.all.release(Some(id)).await;
             return Err(error);
@@ -147,7 +176,11 @@ impl Lifecycle {
     /// Captures the frozen VM as the sandbox's own snapshot, and records that together with `state`.
     async fn capture_own(&mut self, content: Content, state: State) -> Result<SnapshotId> {
         let id = self.machine().capture(content, self.label()).await?;
-        let committed = self.commit(Record { snapshot: Some(id), content, state, ..self.record.clone() });
+        let mut record = Record { snapshot: Some(id), content, state, ..self.record.clone() };
+        if record.state.placement().is_none() {
+            record.stalled_ms = self.all.stalled_ms(&self.record).await;
+        }
+        let committed = self.commit(record);
         if committed.is_err() {
             self.all.release(Some(id)).await;
         }

@@ -28,13 +28,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 pub use amend::Amendment;
-pub use capture::{Content, Pause, TakeSnapshot};
+pub use capture::{Content, Fork, Pause, TakeSnapshot};
 
 use super::Sandboxes;
 use super::handle::{Sandbox, View};
 use super::journal::Journal;
 use super::machine::Machine;
-use super::record::{self, EndReason, OnTimeout, Publication, Record, State};
+use super::outcome::EndReason;
+use super::record::{self, OnTimeout, Publication, Record, State};
 use super::template::{Size, Template};
 use super::traffic::Traffic;
 use crate::error::{Error, Result};
@@ -51,11 +52,7 @@ pub enum Command {
     Pause(Pause, Reply<()>),
     /// Tries at once what a pause has left to do: capturing, and once it is durable, offering.
     Settle(Reply<()>),
-    Fork {
-        count: usize,
-        timeout_seconds: Option<u32>,
-        reply: Reply<Vec<Result<Sandbox>>>,
-    },
+    Fork(Fork, Reply<Vec<Result<Sandbox>>>),
     Snapshot(TakeSnapshot, Reply<Template>),
     Rollback(Box<Template>, Content, Reply<()>),
     /// Parks it if it is idle now, whatever its terms say.
@@ -118,7 +115,8 @@ impl Lifecycle {
             }
             Err(error) => {
                 tracing::warn!(sandbox = record.id, %error, "its VM cannot be adopted");
-                all.bury(&record, EndReason::Lost).await;
+                all.conclude(&record, EndReason::Lost);
+                all.bury(&record).await;
             }
         }
     }
@@ -155,23 +153,24 @@ impl Lifecycle {
         let mut killer = None;
         let reason = loop {
             if let Some(reason) = self.ended.take() {
-                break self.all.true_reason(&self.record.id, reason);
+                break reason;
             }
             tokio::select! {
                 biased;
-                failure = failure_of(self.machine.as_ref()) => self.ended = Some(reason_for(failure)),
+                failure = failure_of(self.machine.as_ref()) => self.ended = Some(self.machine().reason_for(failure).await),
                 // Before the deadline: an extension may have waited here while a long step let that pass.
                 Some(command) = inbox.recv() => killer = self.obey(command).await,
                 () = sleep_until(self.next_deadline()) => self.reach_deadline().await,
                 chore = self.next_chore() => self.do_chore(chore).await,
             }
         };
+        self.record.stalled_ms = self.all.stalled_ms(&self.record).await;
+        // The reason goes first, for the clients whose streams are about to be cut.
+        self.all.conclude(&self.record, reason);
         if let Some(machine) = self.machine.take() {
-            // The reason goes first, for the clients whose streams are about to be cut.
-            self.all.unregister(&self.record, &reason);
             machine.stop().await;
         }
-        self.all.bury(&self.record, reason).await;
+        self.all.bury(&self.record).await;
         killer.map(|reply| reply.send(Ok(())));
     }
 
@@ -188,8 +187,8 @@ impl Lifecycle {
                 }
             }
             Command::Settle(reply) => drop(reply.send(self.settle().await)),
-            Command::Fork { count, timeout_seconds, reply } => {
-                if let Err(Ok(unclaimed)) = reply.send(self.fork(count, timeout_seconds).await) {
+            Command::Fork(wish, reply) => {
+                if let Err(Ok(unclaimed)) = reply.send(self.fork(wish).await) {
                     unclaimed.into_iter().flatten().for_each(Sandbox::abandon);
                 }
             }
@@ -255,7 +254,7 @@ impl Lifecycle {
         if let Some(machine) = &self.machine
             && let Err(error) = machine.thaw().await
         {
-            self.ended = Some(reason_for(error));
+            self.ended = Some(machine.reason_for(error).await);
         }
     }
 
@@ -290,13 +289,6 @@ impl Lifecycle {
             self.traffic.set_parked(matches!(record.state, State::Parked));
         }
         self.record = record;
-    }
-}
-
-fn reason_for(failure: Error) -> EndReason {
-    match failure {
-        Error::StorageFault(cause) => EndReason::StorageFault(cause),
-        other => EndReason::VmEnded(describe(&other)),
     }
 }
 

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use super::Lifecycle;
 use crate::error::Result;
 use crate::sandbox::deeds::Change;
-use crate::sandbox::record::{EndReason, Publication, Record, State};
+use crate::sandbox::outcome::EndReason;
+use crate::sandbox::record::{Publication, Record, State};
 
 /// How long a list may go on showing a sandbox that another node has taken. Asking for the one is always right.
 const LOOK_INTERVAL: Duration = Duration::from_secs(600);

@@ -11,7 +11,8 @@ use super::{Connect, Connected, Content, Lifecycle};
 use crate::error::{Error, Result};
 use crate::sandbox::Sandboxes;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::machine::{Description, Entry, Machine, Origin};
+use crate::sandbox::machine::{Entry, Machine};
+use crate::sandbox::origin::{Description, Origin};
 use crate::sandbox::record::{self, Publication, Record, Spec, State};
 use crate::sandbox::template::Template;
 
@@ -20,8 +21,10 @@ impl Lifecycle {
     pub async fn start(all: &Arc<Sandboxes>, spec: Spec, origin: Origin) -> Result<Sandbox> {
         let (id, token) = (record::new_id(), record::new_token());
         let init = Init { must_fit: true, ..identity(&id, &token, &spec, &origin) };
-        let egress = &spec.terms.network.egress;
-        let machine = Machine::restore(&all.node, &origin, &init, egress, Entry::IfThereIsRoom, None).await?;
+        let (egress, allowance) = (&spec.terms.network.egress, spec.terms.allowance);
+        let machine =
+            Machine::restore(&all.node, &origin, &init, egress, allowance, Entry::IfThereIsRoom, None)
+                .await?;
         let mut record = Record::new(id, token, spec, machine.placement());
         if let Err(error) = all.save(&mut record) {
             machine.stop().await;
@@ -153,24 +156,33 @@ impl Lifecycle {
     async fn restore(&mut self, origin: &Origin, spec: &Spec, entry: Entry) -> Result<Option<Machine>> {
         let (Record { id, token, .. }, node) = (&self.record, &self.all.node);
         let (init, (won, permission)) = (identity(id, token, spec, origin), oneshot::channel());
+        // A deed notes that the sandbox was taken up. Without one its record must, or a power cut could rewind it.
+        let must_note = self.record.state.placement().is_none() && !self.record.publication.is_on_offer();
         let claim = async {
-            let change = node.deeds.claim(&self.record).await;
-            if let Ok(None) = change {
-                _ = won.send(());
-            } else {
-                drop(won);
+            if must_note {
+                self.all.save(&mut Record { may_have_run: true, ..self.record.clone() })?;
+                self.all.sync(id).await?;
             }
-            change
+            let change = node.deeds.claim(&self.record).await?;
+            if change.is_none() {
+                _ = won.send(());
+            }
+            Ok(change)
         };
+        let (egress, allowance) = (&spec.terms.network.egress, spec.terms.allowance);
         let (change, machine) = tokio::join!(
             claim,
-            Machine::restore(node, origin, &init, &spec.terms.network.egress, entry, Some(permission))
+            Machine::restore(node, origin, &init, egress, allowance, entry, Some(permission))
         );
+        if must_note && machine.is_err() {
+            _ = self.commit(self.record.clone());
+        }
         if self.follow_claim(change).await? { machine.map(Some) } else { Ok(None) }
     }
 
     /// Makes `machine` the sandbox's VM, in place of any that it had.
     async fn run_on(&mut self, machine: Machine, mut record: Record) -> Result<()> {
+        record.stalled_ms = self.all.stalled_ms(&self.record).await;
         record.state = State::Running(machine.placement());
         if record.publication != Publication::None {
             record.publication = Publication::Held;
@@ -179,7 +191,6 @@ impl Lifecycle {
             machine.stop().await;
             return Err(error);
         }
-        self.all.sync_later(&record.id);
         let replaced = self.machine.replace(machine);
         self.show(record);
         self.idleness = None;

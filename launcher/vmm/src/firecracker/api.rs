@@ -19,7 +19,8 @@ const MAX_REPLY_BYTES: usize = 64 << 10;
 
 pub async fn send(jail: &Jail, method: Method, path: &str, body: impl Serialize) -> Result<()> {
     let name = format!("{method} {path}");
-    let body = serde_json::to_vec(&body).step(format_args!("encode {name}"))?;
+    let body = if method == Method::GET { Ok(Vec::new()) } else { serde_json::to_vec(&body) };
+    let body = body.step(format_args!("encode {name}"))?;
     let outcome = exchange(jail.connect().await?, method, path, body).await;
     let (status, reply) =
         outcome.map_err(io::Error::other).step(format_args!("send {name} to Firecracker"))?;

@@ -11,13 +11,14 @@
 mod api;
 mod jailer;
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use firecracker_rs_sdk::models::{
     ActionType, BackendType, BootSource, Drive, InstanceActionInfo, MachineConfiguration, MemoryBackend,
-    NetworkInterface, PartialDrive, SnapshotCreateParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED,
+    NetworkInterface, SnapshotCreateParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED,
 };
 use http::Method;
 use serde::Serialize;
@@ -31,7 +32,7 @@ use crate::process::Process;
 use crate::regions::{self, Regions};
 use crate::slot::TAP;
 use crate::{Accelerator, BootSpec, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Shape, Slot};
-use crate::{Error, Vm, VmHandle, Vmm};
+use crate::{Error, Limits, Vm, VmHandle, Vmm};
 
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
@@ -55,11 +56,11 @@ impl Firecracker {
         Ok(Self { jailer: Jailer::new(jailer, &firecracker)?, identity })
     }
 
-    async fn spawn(&self, slot: &Slot, contents: Contents) -> Result<Instance> {
+    async fn spawn(&self, slot: &Slot, contents: Contents, shape: Shape, limits: Limits) -> Result<Instance> {
         let (jailer, jail, base) = (self.jailer.clone(), self.jailer.jail(slot), slot.dir.clone());
         let command = blocking(move || jailer.prepare(&base, &jail, contents)).await?;
         Ok(Instance {
-            process: Process::spawn(slot, command).await?,
+            process: Process::spawn(slot, command, shape, limits).await?,
             jail: self.jailer.jail(slot),
             regions: None,
         })
@@ -80,7 +81,7 @@ impl Vmm for Firecracker {
             copied: vec![(KERNEL, spec.kernel), (INITRAMFS, spec.initramfs)],
             shared: vec![(SINK, spec.memory_sink)],
         };
-        let vm = self.spawn(slot, contents).await?;
+        let vm = self.spawn(slot, contents, spec.shape, Limits::default()).await?;
         vm.process.set_up(vm.boot(spec.shape)).await?;
         Ok(Arc::new(vm))
     }
@@ -94,8 +95,8 @@ impl Vmm for Firecracker {
             copied: Vec::new(),
             shared: [(MEMORY, spec.memory_file.clone())].into_iter().chain(drives).collect(),
         };
-        let mut vm = self.spawn(slot, contents).await?;
-        vm.process.set_up(vm.load(&real[spec.known_drives..])).await?;
+        let mut vm = self.spawn(slot, contents, spec.shape, spec.limits).await?;
+        vm.process.set_up(vm.load(real, spec.known_drives, spec.limits)).await?;
         vm.regions =
             Some(vm.process.set_up(regions::record(slot, vm.process.handle.pid, spec.memory_file)).await?);
         Ok(Arc::new(vm))
@@ -176,7 +177,7 @@ impl Instance {
         self.send(Method::PUT, "/snapshot/create", snapshot).await
     }
 
-    async fn load(&self, new_drives: &[&str]) -> Result<()> {
+    async fn load(&self, drives: &[&str], known_drives: usize, limits: Limits) -> Result<()> {
         // The SDK's model of this request has deprecated fields.
         let load = json!({
             "snapshot_path": STATE,
@@ -184,10 +185,15 @@ impl Instance {
             "resume_vm": false,
         });
         self.send(Method::PUT, "/snapshot/load", load).await?;
-        for &name in new_drives {
-            // The load has already opened the real drive. This makes the guest look at its size.
-            let drive =
-                PartialDrive { drive_id: name.into(), path_on_host: Some(name.into()), rate_limiter: None };
+        // A bucket of size 0 is none.
+        let bucket =
+            |rate: Option<NonZeroU64>| json!({ "size": rate.map_or(0, u64::from), "refill_time": 1000 });
+        let rate_limiter =
+            json!({ "bandwidth": bucket(limits.disk_bytes), "ops": bucket(limits.disk_operations) });
+        for (position, &name) in drives.iter().enumerate() {
+            // The load has already opened the real drive. Naming it again makes the guest look at its size.
+            let path = (position >= known_drives).then_some(name);
+            let drive = json!({ "drive_id": name, "path_on_host": path, "rate_limiter": rate_limiter });
             self.send(Method::PATCH, &format!("/drives/{name}"), drive).await?;
         }
         Ok(())
@@ -226,6 +232,11 @@ impl Vm for Instance {
 
     fn memory_use(&self) -> u64 {
         self.process.memory_use()
+    }
+
+    async fn ping(&self) -> Result<()> {
+        // It is answered by the thread that runs the devices.
+        self.send(Method::GET, "/", ()).await
     }
 
     fn kill(&self) {

@@ -15,7 +15,7 @@ use super::holes;
 use crate::jail::{Jail, SOCKET, STATE};
 use crate::machine::{self, DRIVES};
 use crate::slot::TAP;
-use crate::{Accelerator, Identity, Shape};
+use crate::{Accelerator, Identity, Limits, Shape};
 
 /// All that the emulator offers, less what slows it down: five-level paging, and the promise that copying
 /// byte by byte is fast.
@@ -23,7 +23,7 @@ const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off";
 
 pub enum Start<'a> {
     Boot { kernel: &'a Path, initramfs: &'a Path },
-    Restore { drives: &'a [PathBuf] },
+    Restore { drives: &'a [PathBuf], limits: Limits },
 }
 
 #[derive(Clone)]
@@ -81,16 +81,26 @@ impl Launcher {
 
         // Devices take the free transports in the order in which the kernel will find them.
         for (position, name) in DRIVES.into_iter().enumerate() {
-            let file = match start {
-                Start::Restore { drives } if position < drives.len() => {
+            // As with Firecracker, a guest's flush does not wait for the host.
+            let common = "locking=off,cache.no-flush=on";
+            match start {
+                Start::Restore { drives, limits } if position < drives.len() => {
                     let is_device = fs::metadata(&drives[position])?.file_type().is_block_device();
                     let driver = if is_device { "host_device" } else { "file" };
-                    format!("driver={driver},filename={}", escaped(&drives[position])?)
+                    let path = escaped(&drives[position])?;
+                    option(
+                        "-blockdev",
+                        &format!("driver={driver},filename={path},node-name={name}-file,{common}"),
+                    );
+                    let [bytes, operations] =
+                        [limits.disk_bytes, limits.disk_operations].map(|it| it.map_or(0, u64::from));
+                    let rates = format!("limits.bps-total={bytes},limits.iops-total={operations}");
+                    option("-object", &format!("throttle-group,id={name}-rates,{rates}"));
+                    let filter = format!("driver=throttle,throttle-group={name}-rates,file={name}-file");
+                    option("-blockdev", &format!("{filter},node-name={name},cache.no-flush=on"));
                 }
-                _ => format!("driver=file,filename={name}"),
-            };
-            // As with Firecracker, a guest's flush does not wait for the host.
-            option("-blockdev", &format!("{file},node-name={name},locking=off,cache.no-flush=on"));
+                _ => option("-blockdev", &format!("driver=file,filename={name},node-name={name},{common}")),
+            }
             // If a drive's server is lost for good, the guest must stop and not carry on after an error.
             let on_error = "werror=stop,rerror=stop";
             // Both would be lost: see `holes`.

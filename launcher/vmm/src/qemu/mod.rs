@@ -27,7 +27,7 @@ use crate::machine::{self, DRIVES};
 use crate::process::Process;
 use crate::regions::{self, Regions};
 use crate::{Accelerator, BootSpec, Error, Exit, Identity, Kind, Pages, RestoreSpec, Result, Saved, Slot};
-use crate::{Vm, VmHandle, Vmm};
+use crate::{Limits, Vm, VmHandle, Vmm};
 
 const JAIL: &str = "qemu";
 
@@ -52,13 +52,14 @@ impl Vmm for Qemu {
 
     async fn boot(&self, slot: &Slot, spec: BootSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
-        let memory_file = spec.memory_file.clone();
+        let (memory_file, shape) = (spec.memory_file.clone(), spec.shape);
         let command = blocking(move || {
             jail.create(&DRIVES, None)?;
             let start = Start::Boot { kernel: &spec.kernel, initramfs: &spec.initramfs };
             launcher.command(&jail, spec.shape, &spec.memory_file, start).step("make QEMU's arguments")
         });
-        let mut vm = Instance::new(slot, Process::spawn(slot, command.await?).await?);
+        let mut vm =
+            Instance::new(slot, Process::spawn(slot, command.await?, shape, Limits::default()).await?);
         vm.process.set_up(vm.resume()).await?;
         vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
         Ok(Arc::new(vm))
@@ -66,7 +67,7 @@ impl Vmm for Qemu {
 
     async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
-        let memory_file = spec.memory_file.clone();
+        let (memory_file, shape, limits) = (spec.memory_file.clone(), spec.shape, spec.limits);
         let (command, uri, new_drives) = blocking(move || {
             jail.create(&DRIVES[spec.drives.len()..], Some(&spec.state))?;
             let mut new_drives = Vec::new();
@@ -78,14 +79,14 @@ impl Vmm for Qemu {
                 &jail,
                 spec.shape,
                 &spec.memory_file,
-                Start::Restore { drives: &spec.drives },
+                Start::Restore { drives: &spec.drives, limits },
             );
             let mut command = command.step("make QEMU's arguments")?;
             let uri = launcher.offer_state(&jail, &mut command).step("open the VM's state")?;
             Ok((command, uri, new_drives))
         })
         .await?;
-        let mut vm = Instance::new(slot, Process::spawn(slot, command).await?);
+        let mut vm = Instance::new(slot, Process::spawn(slot, command, shape, limits).await?);
         *vm.new_drives.lock() = new_drives;
         vm.process.set_up(vm.process.attend("migrate-incoming", vm.load(&uri))).await?;
         vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
@@ -167,6 +168,10 @@ impl Vm for Instance {
 
     fn memory_use(&self) -> u64 {
         self.process.memory_use()
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.execute("query-status", json!({})).await
     }
 
     fn kill(&self) {

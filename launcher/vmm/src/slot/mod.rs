@@ -7,7 +7,7 @@
 //!
 //! A namespace is never used twice, so no packet or socket of one guest can meet the next.
 
-mod cgroup;
+pub mod cgroup;
 mod network;
 mod registry;
 
@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 
 use self::cgroup::Cgroup;
 use crate::error::{Step, blocking, or_absent};
-use crate::{Error, Guest, Result};
+use crate::{Error, Guest, Limits, Result, Shape};
 
 const SLOTS_PER_POOL: u32 = 1 << 16;
 
@@ -78,6 +78,14 @@ impl Slot {
 
     pub fn namespace(&self) -> Arc<Namespace> {
         self.namespace.clone()
+    }
+
+    /// What it returns blocks.
+    pub(crate) fn limiter(&self, shape: Shape, limits: Limits) -> impl FnOnce() -> Result<()> + use<> {
+        let cgroup = self.cgroup.clone();
+        move || {
+            cgroup.limit(limits.millicpus(shape), Limits::memory_bytes(shape)).step("limit the slot's cgroup")
+        }
     }
 
     /// Makes `command` start in this slot's namespace and cgroup, and in a session of its own.

@@ -91,6 +91,7 @@ impl Rig {
         let (memory, sink) = (self.copy(&snapshot.memory), self.copy(&snapshot.memory));
         let disk = image.map_or_else(|| self.copy(snapshot.disk.as_ref().unwrap()), Path::to_owned);
         let spec = RestoreSpec {
+            limits: Default::default(),
             shape: SHAPE,
             state: snapshot.state.clone(),
             memory_file: memory,

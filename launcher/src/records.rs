@@ -7,19 +7,28 @@ use std::path::Path;
 use aenv_registry_cache::format::Format;
 use serde::de::DeserializeOwned;
 
-/// A damaged record, as a power cut can leave, is set aside. One that is too new stops the server.
-pub fn read_all<T: DeserializeOwned>(folder: &Path, format: Format) -> io::Result<Vec<T>> {
+/// A damaged record, as a power cut can leave, is set aside and named to `lost`. One that is too new stops the server.
+pub fn read_all<T: DeserializeOwned>(
+    folder: &Path,
+    format: Format,
+    mut lost: impl FnMut(&str),
+) -> io::Result<Vec<T>> {
     fs::create_dir_all(folder)?;
     let mut records = Vec::new();
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        if path.extension().is_some() {
+        if let Some(extension) = path.extension() {
+            // A write that was cut short.
+            if extension == "new" {
+                remove(&path)?;
+            }
             continue;
         }
         match format.read_file(&path) {
             Ok(record) => records.push(record),
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 tracing::error!(path = %path.display(), %error, "a {} is lost", format.name);
+                lost(&path.file_name().unwrap_or_default().to_string_lossy());
                 fs::rename(&path, path.with_extension("damaged"))?;
             }
             Err(error) => {

@@ -1,0 +1,105 @@
+"""The promises of docs/guarantees.md under faults. `make chaos` makes it long, by the AENV_CHAOS_* variables."""
+
+import collections
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from chaos.faults import Injector
+from chaos.store import breakable
+from chaos.worker import Worker
+from support.disk import small_disk
+from support.node import Node
+from support.s3 import minio
+
+SEED = os.environ.get("AENV_CHAOS_SEED", "1")
+OPERATIONS = int(os.environ.get("AENV_CHAOS_OPERATIONS", "50"))
+FAULTS = int(os.environ.get("AENV_CHAOS_FAULTS", "5"))
+SECONDS = int(os.environ.get("AENV_CHAOS_SECONDS", "1800"))
+WORKERS = 2
+# Slots that are kept ready.
+SPARES = 16
+
+
+def play(workers, injector):
+    stop, deadline = threading.Event(), time.monotonic() + SECONDS
+
+    def operations():
+        return sum(sum(list(worker.done.values())) for worker in workers)
+
+    def work(worker):
+        try:
+            while not stop.is_set():
+                worker.step()
+        finally:
+            stop.set()
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        running = [pool.submit(work, worker) for worker in workers]
+        try:
+            for number in range(1, FAULTS + 2):
+                # A few calls get through between two faults, however long the first one took.
+                due = max(OPERATIONS * number // (FAULTS + 1), operations() + 2)
+                while operations() < due and not stop.wait(injector.random.uniform(0.05, 0.5)):
+                    assert time.monotonic() < deadline, f"only {operations()} operations in {SECONDS} seconds"
+                if number <= FAULTS and not stop.is_set():
+                    injector.step()
+        finally:
+            stop.set()
+    for worker in running:
+        worker.result()
+
+
+def assert_nothing_leaked(node):
+    node.assert_idle()
+    [pool] = (link.name for link in Path("/run/aenv/pools").iterdir() if link.resolve().is_relative_to(node.home))
+    slots = {path.name for path in (node.home / "server/slots").iterdir() if path.name.isdigit()}
+    assert len(slots) <= SPARES
+    for hierarchy in [*Path("/sys/fs/cgroup").glob(f"aenv-{pool}"), *Path("/sys/fs/cgroup").glob(f"*/aenv-{pool}")]:
+        assert {path.name for path in hierarchy.iterdir() if path.is_dir()} == slots
+    held = {os.path.realpath(fd) for fd in Path(f"/proc/{node.server.pid}/fd").iterdir()}
+    assert len([it for it in held if "net:[" in it]) <= len(slots)
+
+
+def test_no_fault_breaks_a_promise(path):
+    name, settings = path
+    # Everything is slow on a host that is itself emulated.
+    stall, hang, patience = (20, 20, 300) if name == "fallback" else (90, 120, 1200)
+    devices = set(Path("/dev").glob("ublk[bc]*"))
+    with minio() as s3, breakable(s3["AWS_ENDPOINT_URL"], SEED) as store, small_disk(4) as disk:
+        (disk / "node").mkdir(0o700)
+        limits = {"AENV_STALL_SECONDS": str(stall), "AENV_HANG_SECONDS": str(hang), "AENV_CACHE_SIZE": "128MiB"}
+        with Node(disk / "node", **settings, **limits, **s3 | {"AWS_ENDPOINT_URL": store.url}) as node:
+            node.env["AENV_START_SECONDS"] = str(patience // 3)
+            node.run("aenv-server", "setup", env=s3)
+            node.start().await_blank()
+            workers = [Worker(node.url, f"{SEED}-{number}", patience) for number in range(WORKERS)]
+            injector, started = Injector(node, disk, store, SEED, stall), time.monotonic()
+            try:
+                play(workers, injector)
+            finally:
+                store.mode = None
+                injector.finish()
+                done = sum((worker.done for worker in workers), collections.Counter())
+                ends = collections.Counter(end["reason"] for worker in workers for end in worker.ends)
+                print(f"{name}, seed {SEED}, {time.monotonic() - started:.0f} s")
+                for counts, what in [(done, "operations"), (injector.done, "faults"), (ends, "sandboxes ended")]:
+                    print(f"{counts.total()} {what}: {dict(counts)}")
+
+            assert node.cache_disk_use() <= 128 << 20
+            node.await_durable()
+            node.run("aenv-image", "gc")
+            node.run("aenv-cache", "evict", "--all")
+            for worker in workers:
+                worker.audit()
+            ends = collections.Counter(end["reason"] for worker in workers for end in worker.ends)
+            assert ends.pop("vmm_crash", 0) + ends.pop("node_lost", 0) <= injector.vmms_hit
+            assert set(ends) <= ({"storage_fault"} if injector.done["long_outage"] else set())
+
+            node.run("aenv-image", "fsck", "--deep", env=s3)
+            for worker in workers:
+                node.run("aenv", "job", "delete", f"worker={worker.name}")
+            assert_nothing_leaked(node)
+    assert set(Path("/dev").glob("ublk[bc]*")) <= devices or name == "fallback"
