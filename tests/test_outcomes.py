@@ -23,7 +23,7 @@ def test_each_end_has_its_reason_and_outlasts_the_server(node):
     sysrq = "echo 1 >/proc/sys/kernel/sysrq; echo {} >/proc/sysrq-trigger".format
     # A guest that only says that it has panicked is not to blame for what happens to its VMM.
     lie = "echo '[ 1.0] Kernel panic - not syncing: no' >/dev/console"
-    expected, children = {}, iter(parent.fork(count=7, **PATIENT))
+    expected, children = {}, iter(parent.fork(count=8, **PATIENT))
 
     def ends_as(reason, script="true"):
         child = next(children)
@@ -34,14 +34,17 @@ def test_each_end_has_its_reason_and_outlasts_the_server(node):
     os.kill(node.vmm_of(ends_as("vmm_crash").sandbox_id), signal.SIGSTOP)
     ends_as("guest_panic", sysrq("c"))
     ends_as("guest_out_of_memory", "echo 2 >/proc/sys/vm/panic_on_oom; python3 -c 'bytearray(1) * (950 << 20)'")
-    ends_as("guest_shutdown", "python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123)'")
+    for halt_or_power_off in [0xCDEF0123, 0x4321FEDC]:
+        ends_as("guest_shutdown", f"python3 -c 'import ctypes; ctypes.CDLL(None).reboot({halt_or_power_off})'")
     ends_as("guest_shutdown", sysrq("b"))
     ends_as("timeout").set_timeout(1)
     liar = ends_as("vmm_crash")
     liar.commands.run(lie, user="root", **PATIENT)
     snapshots = [liar.create_snapshot(request_timeout=900).snapshot_id for _ in range(2)]
     os.kill(node.vmm_of(liar.sandbox_id), signal.SIGKILL)
-    assert {id: node.await_end(id)["reason"] for id in expected} == expected
+    for sandbox_id, reason in expected.items():
+        outcome = node.await_end(sandbox_id)
+        assert outcome["reason"] == reason, outcome["message"]
 
     running = node.outcome(parent.sandbox_id)
     assert (running["state"], running["reason"], running["platformFault"]) == ("running", None, False)

@@ -9,7 +9,7 @@ use crate::error::Step;
 use crate::{Accelerator, Error, Identity, Kind, Result, Shape};
 
 /// Raise this with any change to the devices or the kernel's arguments. It retires every saved VM.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 
 /// The drives' IDs and their names in a jail, from `/dev/vda` on. Neither VMM can add a drive to a restored
 /// VM, so all are there from the boot.

@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use serde_json::json;
 
 use super::holes;
 use crate::jail::{Jail, SOCKET, STATE};
@@ -94,8 +95,9 @@ impl Launcher {
                     );
                     let [bytes, operations] =
                         [limits.disk_bytes, limits.disk_operations].map(|it| it.map_or(0, u64::from));
-                    let rates = format!("limits.bps-total={bytes},limits.iops-total={operations}");
-                    option("-object", &format!("throttle-group,id={name}-rates,{rates}"));
+                    let rates = json!({ "bps-total": bytes, "iops-total": operations });
+                    let group = json!({ "qom-type": "throttle-group", "id": format!("{name}-rates"), "limits": rates });
+                    option("-object", &group.to_string());
                     let filter = format!("driver=throttle,throttle-group={name}-rates,file={name}-file");
                     option("-blockdev", &format!("{filter},node-name={name},cache.no-flush=on"));
                 }
@@ -111,7 +113,8 @@ impl Launcher {
         }
         option("-netdev", &format!("tap,id=eth0,ifname={TAP},script=no,downscript=no"));
         let mac = machine::guest_mac();
-        option("-device", &format!("virtio-net-device,netdev=eth0,mac={mac}"));
+        // With announcements, a restored QEMU 7.2 crashes when its guest resets the device, as any that shuts down does.
+        option("-device", &format!("virtio-net-device,netdev=eth0,mac={mac},guest_announce=off"));
         option("-device", "virtio-balloon-device,free-page-reporting=on");
 
         // `elevateprivileges=deny` would also forbid giving them up.
