@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 
 use crate::attachment::{Attachment, Disk, Memory, MemoryFile};
 use crate::daemon::Daemon;
-use crate::device::{Device, Role};
+use crate::device::{Device, Role, User, Users};
 use crate::error::{Error, Result};
 use crate::folder;
+use crate::stalls::{Account, PageFaults};
 
 /// A disk or a memory, ready to be served.
 struct Opened {
@@ -62,6 +63,7 @@ impl Daemon {
             fuse_id: self.fuse.id().into(),
             owner,
             on_fault,
+            user: User::new(Account::starting_now()),
             disks: Vec::new(),
             memory: None,
             recorded: Mutex::new(Some(Vec::new())),
@@ -139,9 +141,13 @@ impl Daemon {
         writable: bool,
         memory: Option<&OpenMemory>,
     ) -> Result<()> {
-        let policy = self.fault_policy(attachment.on_fault);
+        let (policy, user) = (self.fault_policy(attachment.on_fault), attachment.user.clone());
         let device = |role, layers: &Layers, top| {
-            Arc::new(Device::new(Device::new_number(), role, Volume::new(layers, top), policy.clone()))
+            let users = match role {
+                Role::Memory => Users::Processes(PageFaults::default()),
+                Role::Disk | Role::Sink => Users::One(user.clone()),
+            };
+            Arc::new(Device::new(Device::new_number(), role, Volume::new(layers, top), users, policy.clone()))
         };
         for opened @ Opened { layers, .. } in disks {
             let device =

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::Daemon;
-use crate::device::{Device, Role};
+use crate::device::{Device, Role, User};
 use crate::error::{Error, Result};
 use crate::fuse::Fuse;
 use crate::ublk::UblkDevice;
@@ -44,6 +44,7 @@ pub struct Attachment {
     pub fuse_id: String,
     pub owner: String,
     pub on_fault: OnFault,
+    pub user: Arc<User>,
     pub disks: Vec<Disk>,
     pub memory: Option<Memory>,
     /// The deltas that the record on disk names, held so that they are not collected; `None` once detached.

@@ -8,8 +8,7 @@ use aenv_blockd_client::cache::{Action, CacheStatus, Failure, Job, Outcome, Prog
 use aenv_blockd_client::{Refusal, RefusalKind};
 use aenv_registry_cache::cache::ControlError;
 use aenv_registry_cache::prefetch::Pace;
-use aenv_registry_cache::{Cache, CacheStats, describe};
-use aenv_snapshotter::Layers;
+use aenv_registry_cache::{Cache, CacheStats, Stack, describe};
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 
@@ -123,22 +122,33 @@ impl Daemon {
         }
     }
 
-    /// Keeps the records that the next daemon would need in order to start.
+    /// The stored layers under every device and capture.
+    pub fn stacks_in_use(&self) -> Vec<Arc<Stack>> {
+        let attachments = self.all_attachments();
+        let devices = attachments.iter().flat_map(|attachment| attachment.devices());
+        let mut stacks: Vec<_> = devices.map(|device| device.volume.layers().base().clone()).collect();
+        let captures = self.captures.lock();
+        stacks.extend(captures.values().flat_map(|it| it.all_layers()).map(|layers| layers.base().clone()));
+        stacks
+    }
+
+    /// Keeps the records that the next daemon would need in order to serve.
     pub async fn keep_records(self: Arc<Self>) {
         let (mut kept, mut failing) = (None, false);
         loop {
-            let mut layers = HashMap::new();
-            let mut add =
-                |of: &Layers| layers.extend(of.base().layers().iter().map(|it| (it.id(), it.clone())));
-            for attachment in self.all_attachments() {
-                attachment.devices().for_each(|device| add(&device.volume.layers()));
+            let (mut layers, mut unopened) = (HashMap::new(), HashSet::new());
+            for stack in self.stacks_in_use() {
+                match stack.is_open() {
+                    true => layers.extend(stack.layers().iter().map(|it| (it.id(), it.clone()))),
+                    false => unopened.extend(stack.layer_ids()),
+                }
             }
-            self.captures.lock().values().flat_map(|captured| captured.all_layers()).for_each(add);
             // A stock layer gains a locator when it is verified.
-            let wanted: HashSet<_> = layers.values().map(|layer| (layer.id(), layer.is_verified())).collect();
+            let open: HashSet<_> = layers.values().map(|layer| (layer.id(), layer.is_verified())).collect();
+            let wanted = (open, unopened);
             let layers = Some(layers.into_values().collect()).filter(|_| kept.as_ref() != Some(&wanted));
             if let Some(layers) = layers {
-                let outcome = self.registry.keep_records(layers).await;
+                let outcome = self.registry.keep_records(layers, wanted.1.iter().copied().collect()).await;
                 if let (Err(error), false) = (&outcome, std::mem::replace(&mut failing, outcome.is_err())) {
                     tracing::warn!(error = describe(error), "a restart of aenv-blockd would need the store");
                 }

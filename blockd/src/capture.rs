@@ -43,6 +43,8 @@ pub struct Label {
 /// A snapshot that is on this node and not yet in the store.
 pub struct Captured {
     pub label: Label,
+    /// Whose share of the uploads it takes. After a restart, each capture has its own.
+    pub owner: String,
     pub disks: Vec<Layers>,
     pub memory: Option<(Layers, MachineState)>,
     /// For each disk, where copies of pages of the memory are likely to be. Lost in a restart.
@@ -66,7 +68,8 @@ impl Captured {
         let size = all().filter_map(<[_]>::last).map(|delta| delta.unstored_bytes()).sum();
         let claimed =
             all().flatten().filter(|delta| label.checkpoint.is_some() && delta.claim()).cloned().collect();
-        Self { label, disks, memory, size, claimed, recent: Vec::new(), hurry, released, outcome }
+        let owner = label.id.to_string();
+        Self { label, owner, disks, memory, size, claimed, recent: Vec::new(), hurry, released, outcome }
     }
 
     pub fn all_layers(&self) -> impl Iterator<Item = &Layers> {
@@ -124,6 +127,7 @@ impl Daemon {
         let recent = attachment.disks.iter().map(|disk| disk.device.volume.take_recent()).collect();
         let captured = Captured {
             recent,
+            owner: attachment.owner.clone(),
             ..Captured::new(Label { id, parent, config, checkpoint, is_clean }, sealed, memory)
         };
         let record = CaptureRecord {

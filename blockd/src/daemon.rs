@@ -11,7 +11,8 @@ use aenv_settings::{FrontEndChoice, Settings};
 use aenv_snapshotter::Scratch;
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedMutexGuard, Semaphore, watch};
+use tokio::sync::{Notify, OwnedMutexGuard, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::attachment::{Attachment, MemoryFile};
 use crate::capture::Captured;
@@ -20,7 +21,9 @@ use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
 use crate::membership::Kept;
+use crate::stalls::Micros;
 use crate::ublk::{self, Ublk};
+use crate::upload_lanes::UploadLanes;
 
 const COLLECT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -63,14 +66,16 @@ pub struct Daemon {
     /// Blanks' memory files stay while unused, so that the next start finds their pages in the host's cache.
     pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
     pub kept: Mutex<HashMap<SnapshotId, Kept>>,
-    pub uploads: Semaphore,
-    pub small_uploads: Semaphore,
+    pub uploads: UploadLanes,
     pub faults: watch::Sender<()>,
     /// Told when a write finds the disk full.
     pub disk_full: Arc<Notify>,
     /// What to call snapshots among the cache's users.
     pub labels: Mutex<LruCache<SnapshotId, String>>,
     pub owner_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub ending: CancellationToken,
+    /// When the daemon before this one was last known to serve.
+    pub last_served: Micros,
 }
 
 impl Daemon {
@@ -100,6 +105,7 @@ impl Daemon {
             stall_limit: self.settings.stall_limit,
             faults: self.faults.clone(),
             disk_full: self.disk_full.clone(),
+            last_served: self.last_served,
         }
     }
 

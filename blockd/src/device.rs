@@ -7,11 +7,13 @@
 //! A memory file is shared, so its faults are not the file's: a read is tried for as long as the thread that
 //! asked lives, and past the limit that thread's process is reported.
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::Poll;
 use std::time::Duration;
 
 use aenv_blockd_client::{Fault, OnFault, Subject};
-use aenv_registry_cache::describe;
+use aenv_registry_cache::{Tenant, describe};
 use aenv_snapshotter::{Error, Volume};
 use nix::errno::Errno;
 use parking_lot::Mutex;
@@ -21,6 +23,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::is_disk_full;
+use crate::stalls::{self, Account, Micros, PageFaults, Timeline};
 use crate::thread::{Fate, Thread};
 
 const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
@@ -42,6 +45,29 @@ pub struct FaultPolicy {
     /// Told whenever a device gets a fault.
     pub faults: watch::Sender<()>,
     pub disk_full: Arc<Notify>,
+    /// Since when a request that the last daemon left counts as stalled.
+    pub last_served: Micros,
+}
+
+/// What one owner's devices share.
+pub struct User {
+    pub account: Account,
+    tenant: Tenant,
+    /// A write may block its thread, as when the host has too many dirty pages. So an owner gets one thread.
+    write_turn: tokio::sync::Mutex<()>,
+}
+
+impl User {
+    pub fn new(account: Account) -> Arc<Self> {
+        Arc::new(Self { account, tenant: Tenant::unique(), write_turn: Default::default() })
+    }
+}
+
+/// Whose a device's requests are.
+pub enum Users {
+    One(Arc<User>),
+    /// Of a memory file.
+    Processes(PageFaults),
 }
 
 pub struct Device {
@@ -49,6 +75,7 @@ pub struct Device {
     pub number: u64,
     pub role: Role,
     pub volume: Volume,
+    users: Users,
     policy: FaultPolicy,
     fault: OnceLock<String>,
     /// The latest cause of a stall, for as long as a request is still waiting because of it.
@@ -59,11 +86,12 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(number: u64, role: Role, volume: Volume, policy: FaultPolicy) -> Self {
+    pub fn new(number: u64, role: Role, volume: Volume, users: Users, policy: FaultPolicy) -> Self {
         Self {
             number,
             role,
             volume,
+            users,
             policy,
             fault: OnceLock::new(),
             stall: Mutex::default(),
@@ -101,24 +129,89 @@ impl Device {
         self.closed.cancel();
     }
 
+    pub fn page_faults(&self) -> Option<&PageFaults> {
+        if let Users::Processes(faults) = &self.users { Some(faults) } else { None }
+    }
+
+    /// Counts a request as having waited for all the time in which no daemon served.
+    pub fn note_left_over(&self, asker: Option<Thread>) {
+        drop(self.timeline(self.process(asker)).wait(self.policy.last_served));
+    }
+
     /// `asker` is the thread that wants the bytes, if the front end knows it.
     pub async fn read(&self, offset: u64, buffer: &mut [u8], asker: Option<Thread>) -> Result<(), Errno> {
-        let mut patience = Patience::new(self);
-        patience.asker = asker;
-        while !patience.attempt(self.volume.read(offset, buffer)).await? {}
-        Ok(())
+        let read = async {
+            let mut patience = Patience::new(self);
+            patience.asker = asker;
+            while !patience.attempt(self.volume.read(offset, buffer)).await? {}
+            Ok(())
+        };
+        self.charged(self.process(asker), read).await
+    }
+
+    /// Writes on this thread, if that needs no waiting. False means: use [`Self::write_in_turn`].
+    pub fn try_write(&self, offset: u64, data: &[u8]) -> bool {
+        let Users::One(user) = &self.users else { return false };
+        user.write_turn.try_lock().is_ok_and(|_turn| self.write_blocks(offset, data))
+    }
+
+    pub async fn write_in_turn(self: Arc<Self>, offset: u64, data: Arc<[u8]>) -> Result<(), Errno> {
+        if let Users::One(user) = &self.users {
+            let (_turn, device, data) = (user.write_turn.lock().await, self.clone(), data.clone());
+            if tokio::task::spawn_blocking(move || device.write_blocks(offset, &data)).await.unwrap_or(false)
+            {
+                return Ok(());
+            }
+        }
+        self.write(offset, &data).await
     }
 
     pub async fn write(&self, offset: u64, data: &[u8]) -> Result<(), Errno> {
-        let mut patience = Patience::new(self);
-        while !patience.attempt(self.volume.write(offset, data)).await? {}
-        Ok(())
+        let write = async {
+            let mut patience = Patience::new(self);
+            while !patience.attempt(self.volume.write(offset, data)).await? {}
+            Ok(())
+        };
+        self.charged(None, write).await
     }
 
     pub async fn zero(&self, offset: u64, length: u64) -> Result<(), Errno> {
-        let mut patience = Patience::new(self);
-        while !patience.attempt(self.volume.zero(offset, length)).await? {}
-        Ok(())
+        let zero = async {
+            let mut patience = Patience::new(self);
+            while !patience.attempt(self.volume.zero(offset, length)).await? {}
+            Ok(())
+        };
+        self.charged(None, zero).await
+    }
+
+    fn write_blocks(&self, offset: u64, data: &[u8]) -> bool {
+        self.volume.begin_write(offset, data.len() as u64).is_some_and(|top| top.write(offset, data).is_ok())
+    }
+
+    /// Runs a request on its user's share of the store, and counts its time if it has to wait.
+    async fn charged<T>(&self, process: Option<u32>, request: impl Future<Output = T>) -> T {
+        let tenant = match &self.users {
+            Users::One(user) => user.tenant,
+            Users::Processes(_) => Tenant::of_process(process.unwrap_or(0)),
+        };
+        let (mut request, since) = (pin!(tenant.scope(request)), stalls::now());
+        if let Poll::Ready(outcome) = futures::poll!(&mut request) {
+            return outcome;
+        }
+        let _wait = self.timeline(process).wait(since);
+        request.await
+    }
+
+    /// Only a memory file has to ask.
+    fn process(&self, asker: Option<Thread>) -> Option<u32> {
+        self.page_faults().and(asker)?.user_process()
+    }
+
+    fn timeline(&self, process: Option<u32>) -> Arc<Timeline> {
+        match &self.users {
+            Users::One(user) => user.account.timeline.clone(),
+            Users::Processes(faults) => faults.of(process),
+        }
     }
 }
 

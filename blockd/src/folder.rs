@@ -74,6 +74,10 @@ impl Folder {
         self.path.join("fenced")
     }
 
+    pub fn stalls(&self) -> PathBuf {
+        self.path.join("stalls")
+    }
+
     pub fn identity(&self) -> PathBuf {
         self.path.join("node")
     }

@@ -4,7 +4,7 @@
 //! It *captures* them into a new snapshot, which blockd uploads in the background. blockd knows nothing of
 //! sandboxes or VMMs.
 //!
-//! It has no orderly shutdown, since it must survive `kill -9` anyway. Each attachment and capture has a
+//! On SIGTERM it finishes nothing but its count of stalls, since it must survive `kill -9` anyway. Each attachment and capture has a
 //! record on disk before it has any effect, the kernel keeps ublk devices, and `aenv-keeper` keeps the FUSE
 //! connection. The next blockd takes all of them over, and requests that were in flight are sent again.
 
@@ -21,20 +21,28 @@ mod fuse;
 mod membership;
 mod recovery;
 mod serve;
+mod stalls;
 mod thread;
 mod ublk;
 mod upload;
+mod upload_lanes;
 
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_blockd_client::Client;
 use aenv_settings::{Settings, SettingsArgs};
 use anyhow::{Context, bail};
 use clap::{Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::daemon::FrontEnd;
+use crate::daemon::{Daemon, FrontEnd};
 use crate::folder::Folder;
+
+/// A disk that hangs must not hold up a successor.
+const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves aenv's disks and guest memory, in the foreground. aenv-server starts it when none runs.
 #[derive(Parser)]
@@ -88,9 +96,23 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
             setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
             let folder = Folder::lock(&settings.home).await?;
             let daemon = recovery::start(settings, folder).await?;
-            serve::run(daemon).await.context("cannot serve the socket")
+            serve_until_ended(daemon).await
         }
     }
+}
+
+async fn serve_until_ended(daemon: Arc<Daemon>) -> anyhow::Result<()> {
+    let (mut terminate, counting) = (signal(SignalKind::terminate())?, daemon.clone().keep_stall_times());
+    let counting = tokio::spawn(counting);
+    tokio::select! {
+        served = serve::run(daemon.clone()) => served.context("cannot serve the socket")?,
+        _ = terminate.recv() => daemon.ending.cancel(),
+        () = daemon.ending.cancelled() => {}
+    }
+    let _ = tokio::time::timeout(LAST_SAVE_PATIENCE, counting).await;
+    tracing::info!("aenv-blockd ends; its devices wait for the next one");
+    // At once: a runtime that shut down would fail the requests that the next daemon is to answer.
+    std::process::exit(0)
 }
 
 async fn reset(settings: &Settings) -> anyhow::Result<()> {

@@ -1,7 +1,10 @@
 //! Starting: taking over whatever the last daemon left, which may be nothing.
 //!
 //! A record that can never be opened again is dropped with a log line. Any other failure stops the start
-//! and removes nothing, so that a store that is down, or an older program, cannot destroy work.
+//! and removes nothing, so that an older program cannot destroy work.
+//!
+//! The start never waits for the store. Stored layers are opened behind it, so one that cannot be had stalls only
+//! the requests that need it, as a miss would.
 
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
@@ -13,33 +16,32 @@ use aenv_registry_cache::Error::Missing;
 use aenv_registry_cache::format::Format;
 use aenv_registry_cache::{Cache, Registry, SnapshotId, Store, describe};
 use aenv_settings::Settings;
-use aenv_snapshotter::{Layers, Scratch, Volume};
+use aenv_snapshotter::{Layers, LayersRecord, Scratch, Volume};
 use futures::{StreamExt, TryStreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
 
 use crate::attachment::{ATTACHMENT, Attachment, AttachmentRecord, DeviceRecord, Disk, Memory, MemoryFile};
 use crate::capture::{CAPTURE, CaptureRecord, Captured};
 use crate::daemon::{Daemon, FrontEnd};
-use crate::device::{Device, Role};
+use crate::device::{Device, Role, User, Users};
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::fuse::Fuse;
 use crate::membership;
+use crate::stalls::Inherited;
 use crate::ublk::{self, Ublk};
+use crate::upload_lanes::UploadLanes;
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const BLANK_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 const LABELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// Each upload compresses on up to three threads; more would take the CPU from guests.
-const CONCURRENT_UPLOADS: usize = 2;
-const CONCURRENT_SMALL_UPLOADS: usize = 16;
 const CONCURRENT_RECOVERIES: usize = 32;
 
 pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     let cache = Cache::open(&folder.cache(), settings.cache_size)?.keeping_records_in(&folder.kept_records());
+    let stalls = Inherited::read(&folder);
     let daemon = Arc::new(Daemon {
         id: membership::identity(&folder)?,
         boot_id: std::fs::read_to_string(BOOT_ID).map_err(Error::file(BOOT_ID))?.trim().into(),
@@ -55,19 +57,21 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         memory_files: Mutex::default(),
         blank_files: Mutex::new(LruCache::new(BLANK_FILES)),
         kept: Mutex::default(),
-        uploads: Semaphore::new(CONCURRENT_UPLOADS),
-        small_uploads: Semaphore::new(CONCURRENT_SMALL_UPLOADS),
+        uploads: UploadLanes::new(),
         faults: Default::default(),
         disk_full: Arc::default(),
         labels: Mutex::new(LruCache::new(LABELS)),
         owner_locks: Mutex::default(),
+        ending: Default::default(),
+        last_served: stalls.last_served,
     });
 
     let captures =
         load_all(&daemon, &daemon.folder.captures(), CAPTURE, |record| daemon.open_capture(record)).await?;
-    let attachments =
-        load_all(&daemon, &daemon.folder.attachments(), ATTACHMENT, |record| daemon.open_attachment(record))
-            .await?;
+    let attachments = load_all(&daemon, &daemon.folder.attachments(), ATTACHMENT, |record| {
+        daemon.open_attachment(record, &stalls)
+    })
+    .await?;
     daemon.scratch.remove_unopened()?;
     let ublk_ids =
         attachments.iter().flat_map(|it| &it.disks).filter_map(|disk| Some(disk.ublk.as_ref()?.id));
@@ -81,6 +85,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     captures.into_iter().for_each(|captured| daemon.start_upload(captured));
     // Last, since a request for a file that is not back yet would get an error.
     daemon.fuse.serve()?;
+    tokio::spawn(daemon.clone().open_stored_layers());
     tokio::spawn(daemon.clone().collect_deltas());
     tokio::spawn(daemon.clone().keep_host_cache_small());
     tokio::spawn(daemon.clone().keep_records());
@@ -133,6 +138,21 @@ fn is_lost(error: &Error) -> bool {
 }
 
 impl Daemon {
+    /// Whatever fails here is tried again by each request that needs it.
+    async fn open_stored_layers(self: Arc<Self>) {
+        let opens: Vec<_> =
+            self.stacks_in_use().into_iter().map(|it| async move { drop(it.open().await) }).collect();
+        stream::iter(opens).buffer_unordered(CONCURRENT_RECOVERIES).collect().await
+    }
+
+    async fn open_layers(&self, record: &LayersRecord) -> Result<Layers> {
+        Ok(match self.was_fenced() {
+            // Its layers may have been collected, and it must not claim them again.
+            true => Layers::open(&self.registry, &self.scratch, record).await?,
+            false => Layers::deferred(&self.registry, &self.scratch, record)?,
+        })
+    }
+
     async fn open_capture(&self, record: CaptureRecord) -> Result<Option<Captured>> {
         if record.boot_id != self.boot_id && !self.marker_path(record.label.id).exists() {
             return Ok(None);
@@ -142,25 +162,35 @@ impl Daemon {
         }
         let (mut disks, mut memory) = (Vec::new(), None);
         for disk in &record.disks {
-            disks.push(Layers::open(&self.registry, &self.scratch, disk).await?);
+            disks.push(self.open_layers(disk).await?);
         }
         if let Some((layers, machine)) = record.memory {
-            memory = Some((Layers::open(&self.registry, &self.scratch, &layers).await?, machine));
+            memory = Some((self.open_layers(&layers).await?, machine));
         }
         Ok(Some(Captured::new(record.label, disks, memory)))
     }
 
-    async fn open_attachment(&self, record: AttachmentRecord) -> Result<Option<Attachment>> {
+    async fn open_attachment(
+        &self,
+        record: AttachmentRecord,
+        stalls: &Inherited,
+    ) -> Result<Option<Attachment>> {
         let AttachmentRecord { boot_id, fuse_id, owner, on_fault, devices, memory_source } = record;
         if boot_id != self.boot_id {
             return Ok(None);
         }
+        let user = User::new(stalls.account(devices.last().map(|device| device.number)));
         let (mut opened, mut named) = (Vec::new(), Vec::new());
         for DeviceRecord { number, role, writable, mut layers, ublk_id } in devices {
             let top = layers.deltas.pop_if(|_| writable).map(|id| self.scratch.open(id)).transpose()?;
-            let volume = Volume::new(&Layers::open(&self.registry, &self.scratch, &layers).await?, top);
+            let volume = Volume::new(&self.open_layers(&layers).await?, top);
             named.extend_from_slice(volume.layers().deltas());
-            opened.push((Arc::new(Device::new(number, role, volume, self.fault_policy(on_fault))), ublk_id));
+            let users = match role {
+                Role::Memory => Users::Processes(stalls.page_faults(number)),
+                Role::Disk | Role::Sink => Users::One(user.clone()),
+            };
+            let device = Device::new(number, role, volume, users, self.fault_policy(on_fault));
+            opened.push((Arc::new(device), ublk_id));
         }
 
         let (mut disks, mut file, mut sink) = (Vec::new(), None, None);
@@ -188,7 +218,15 @@ impl Daemon {
             }
         }
         let memory = file.zip(sink).map(|(file, sink)| Memory { file, sink });
-        Ok(Some(Attachment { fuse_id, owner, on_fault, disks, memory, recorded: Mutex::new(Some(named)) }))
+        Ok(Some(Attachment {
+            fuse_id,
+            owner,
+            on_fault,
+            user,
+            disks,
+            memory,
+            recorded: Mutex::new(Some(named)),
+        }))
     }
 
     /// Users of one snapshot normally share a number, but each must get back exactly the one that it had.

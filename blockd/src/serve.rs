@@ -58,7 +58,7 @@ async fn answer(daemon: Arc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
     };
     let sent = send(&mut writer, &reply).await;
     if exit {
-        std::process::exit(0);
+        daemon.ending.cancel();
     }
     sent
 }
@@ -124,6 +124,7 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::AwaitRoom => reply(daemon.await_room().await?),
         Request::Release { snapshot } => reply(daemon.release(snapshot)?),
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
+        Request::Stalled { owner, process } => reply(daemon.stalled(&owner, process)),
         Request::Status => reply(daemon.status()),
         Request::CacheStatus => reply(daemon.cache_status().await?),
         Request::Job(job) => reply(run_job(daemon, job, writer).await),

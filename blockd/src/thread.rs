@@ -19,6 +19,14 @@ pub enum Fate {
 }
 
 impl Thread {
+    /// `None` if it is gone, or is one of the kernel's, which have no memory of their own.
+    pub fn user_process(self) -> Option<u32> {
+        let status = std::fs::read(format!("/proc/{}/status", self.0)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+        field("VmSize:").and(field("Tgid:"))?.trim().parse().ok()
+    }
+
     pub fn fate(self) -> Fate {
         let status = match std::fs::read(format!("/proc/{}/status", self.0)) {
             Ok(status) => String::from_utf8_lossy(&status).into_owned(),

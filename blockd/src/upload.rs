@@ -17,8 +17,6 @@ use crate::folder;
 const UPLOAD_DELAY: Duration = Duration::from_secs(2);
 /// With this many local deltas a capture is stored at once and even if released, since each slows reads.
 const DEEP_CHAIN: usize = 8;
-/// Up to this size an upload is mostly round trips, so many run at once.
-const SMALL_UPLOAD: u64 = 32 << 20;
 /// Inside the 60 seconds that E2B's clients wait.
 const BACKLOG_PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_DELAYS: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
@@ -120,8 +118,8 @@ impl Daemon {
             layers.verify(&self.registry).await?;
         }
         let deltas = captured.all_layers().flat_map(|layers| layers.deltas());
-        let is_small = deltas.map(|delta| delta.unstored_bytes()).sum::<u64>() <= SMALL_UPLOAD;
-        let _permit = if is_small { &self.small_uploads } else { &self.uploads }.acquire().await;
+        let _turn =
+            self.uploads.admit(&captured.owner, deltas.map(|delta| delta.unstored_bytes()).sum()).await;
         let (mut stacks, mut disks, mut disk_bytes) = (Vec::new(), Vec::new(), 0);
         for layers in &captured.disks {
             let (stack, stats) = layers.store(&self.registry, &Content::Disk).await?;

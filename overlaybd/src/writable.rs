@@ -101,17 +101,22 @@ pub struct WritableLayer {
 }
 
 impl WritableLayer {
-    /// Creates `stem.data` and `stem.index`, which must not exist.
+    /// Creates `stem.data` and `stem.index`, which must not exist. A failure leaves neither.
     pub fn create(stem: &Path, disk_size: u64) -> Result<Self, WritableError> {
         let create = |path: PathBuf, flags| {
             let header = Header::new(flags, disk_size);
             let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
-            file.and_then(|file| file.write_all_at(&header.encode(), 0).map(|()| file))
-                .map_err(|source| WritableError::Io { action: "create", path, source })
+            let begin = |file: File| {
+                let written = file.write_all_at(&header.encode(), 0);
+                written.map(|()| file).inspect_err(|_| drop(fs::remove_file(&path)))
+            };
+            file.and_then(begin).map_err(|source| WritableError::Io { action: "create", path, source })
         };
+        let data_path = stem.with_extension("data");
         Ok(Self {
-            data: create(stem.with_extension("data"), DATA_FLAGS)?,
-            log: create(stem.with_extension("index"), LOG_FLAGS)?,
+            data: create(data_path.clone(), DATA_FLAGS)?,
+            log: create(stem.with_extension("index"), LOG_FLAGS)
+                .inspect_err(|_| drop(fs::remove_file(&data_path)))?,
             stem: stem.to_owned(),
             disk_size,
             log_end: Mutex::new(DATA_START),

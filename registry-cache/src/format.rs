@@ -83,8 +83,8 @@ impl Format {
         let staged = path.with_extension("new");
         let mut file =
             fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
-        file.write_all(&self.seal_json(value))?;
-        fs::rename(staged, path)
+        let written = file.write_all(&self.seal_json(value)).and_then(|()| fs::rename(&staged, path));
+        written.inspect_err(|_| drop(fs::remove_file(&staged)))
     }
 
     /// A damaged file gives [`io::ErrorKind::InvalidData`], a newer one [`io::ErrorKind::Unsupported`].

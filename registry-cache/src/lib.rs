@@ -31,6 +31,7 @@ mod layer;
 mod pack;
 pub mod prefetch;
 mod registry;
+mod reserve;
 mod shelf;
 mod stack;
 mod stock;
@@ -45,10 +46,12 @@ pub use catalogue::{
     Named, RunConfig, Snapshot, Tag, TemplateRecord,
 };
 pub use error::{Error, Result, describe};
+pub use fetch::Tenant;
 pub use ids::{ChunkHash, ContextId, IdError, LayerId, MemberId, PackId, SnapshotId};
 pub use layer::{ChunkSlice, Layer};
 pub use registry::Registry;
-pub use stack::Stack;
+pub use reserve::Reserve;
+pub use stack::{Provenance, Stack};
 pub use stock::{Origin, RemoteBlob};
 pub use store::{Durability, S3Access, Store, StoreStats, StoreUrl};
 pub use write::{LayerWriter, WriteStats};

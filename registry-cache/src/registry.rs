@@ -162,6 +162,7 @@ impl Registry {
 
     /// A reader recovers from an old locator. A writer cannot refer to what one lists, and would store it again.
     pub(crate) async fn confirm_locators(&self, stack: &Stack) -> Result<()> {
+        stack.open().await?;
         let doubtful = stack.layers().iter().filter(|layer| !layer.is_confirmed());
         let reloads: Vec<_> =
             doubtful.map(|layer| layer.reload_locator(self.store(), self.cache())).collect();

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{
@@ -10,8 +11,8 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, OnceLock};
 
-use aenv_overlaybd::WritableLayer;
-use aenv_registry_cache::Stack;
+use aenv_overlaybd::{BlockState, WritableLayer};
+use aenv_registry_cache::{Reserve, Stack};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -24,6 +25,7 @@ pub struct DeltaId(pub u64);
 pub struct Delta {
     pub(crate) id: DeltaId,
     pub(crate) layer: WritableLayer,
+    reserve: Arc<Reserve>,
     /// Writes that have begun and not ended. A seal waits for them.
     pub(crate) writers: AtomicUsize,
     pub(crate) is_clean: AtomicBool,
@@ -66,6 +68,14 @@ impl Delta {
     pub fn is_stored(&self) -> bool {
         self.stored.initialized()
     }
+
+    /// Whether the disk has room for a write of these blocks. An overwrite needs none.
+    pub(crate) fn admit(&self, blocks: Range<u64>) -> Result<()> {
+        self.reserve.admit(blocks.end - blocks.start).or_else(|error| {
+            let is_overwrite = self.layer.runs(blocks).iter().all(|run| run.value == BlockState::Data);
+            if is_overwrite { Ok(()) } else { Err(Error::DiskFull(error)) }
+        })
+    }
 }
 
 /// The folder of deltas.
@@ -73,19 +83,20 @@ impl Delta {
 /// Files are removed only by [`Self::collect`], never by a drop, so neither an error nor an exit loses any.
 pub struct Scratch {
     folder: PathBuf,
+    reserve: Arc<Reserve>,
     open: Mutex<HashMap<DeltaId, Arc<Delta>>>,
 }
 
 impl Scratch {
     pub fn new(folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        Ok(Self { folder: folder.into(), open: Mutex::default() })
+        Ok(Self { folder: folder.into(), reserve: Reserve::new(folder).into(), open: Mutex::default() })
     }
 
     pub fn create(&self, size: u64) -> Result<Arc<Delta>> {
         let id = DeltaId(rand::random());
         let layer = WritableLayer::create(&self.stem(id), size)?;
-        Ok(Self::hold(&mut self.open.lock(), id, layer))
+        Ok(self.hold(&mut self.open.lock(), id, layer))
     }
 
     /// Every caller gets the same value for one ID.
@@ -93,7 +104,7 @@ impl Scratch {
         let mut open = self.open.lock();
         match open.get(&id) {
             Some(delta) => Ok(delta.clone()),
-            None => Ok(Self::hold(&mut open, id, WritableLayer::open(&self.stem(id))?)),
+            None => Ok(self.hold(&mut open, id, WritableLayer::open(&self.stem(id))?)),
         }
     }
 
@@ -133,10 +144,11 @@ impl Scratch {
         deltas.iter().map(|delta| delta.unstored_bytes()).sum()
     }
 
-    fn hold(open: &mut HashMap<DeltaId, Arc<Delta>>, id: DeltaId, layer: WritableLayer) -> Arc<Delta> {
+    fn hold(&self, open: &mut HashMap<DeltaId, Arc<Delta>>, id: DeltaId, layer: WritableLayer) -> Arc<Delta> {
         let delta = Arc::new(Delta {
             id,
             layer,
+            reserve: self.reserve.clone(),
             writers: 0.into(),
             is_clean: false.into(),
             is_claimed: false.into(),

@@ -60,8 +60,15 @@ impl ReadStep {
 
 impl Layers {
     pub async fn open(registry: &Registry, scratch: &Scratch, record: &LayersRecord) -> Result<Self> {
+        let layers = Self::deferred(registry, scratch, record)?;
+        layers.base.open().await?;
+        Ok(layers)
+    }
+
+    /// Opens only the deltas, and leaves the stored layers to the first read; see [`Stack::deferred`].
+    pub fn deferred(registry: &Registry, scratch: &Scratch, record: &LayersRecord) -> Result<Self> {
         let deltas = record.deltas.iter().map(|&id| scratch.open(id)).collect::<Result<_>>()?;
-        Ok(Self { size: record.size, base: registry.open_stack(&record.stored).await?, deltas })
+        Ok(Self { size: record.size, base: Stack::deferred(registry, &record.stored), deltas })
     }
 
     pub fn new(size: u64, base: Arc<Stack>) -> Self {

@@ -39,6 +39,8 @@ pub enum Error {
     Delta(#[from] aenv_overlaybd::WritableError),
     #[error("cannot use {path}")]
     Io { path: PathBuf, source: io::Error },
+    #[error("the node's disk is full")]
+    DiskFull(#[source] io::Error),
     #[error("the volume is read-only")]
     ReadOnly,
     #[error("{length} bytes at {offset} do not lie inside a volume of {size} bytes")]

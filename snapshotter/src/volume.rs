@@ -35,7 +35,7 @@ pub struct Volume {
 }
 
 /// The writable layer, which a seal will not consider complete while this is held.
-pub struct WriteGuard(Arc<Delta>);
+pub struct WriteGuard(pub(crate) Arc<Delta>);
 
 impl Deref for WriteGuard {
     type Target = WritableLayer;
@@ -129,8 +129,7 @@ impl Volume {
 
     /// Admits a write or a zeroing of whole blocks. `None` means: use [`Self::write`] or [`Self::zero`].
     pub fn begin_write(&self, offset: u64, length: u64) -> Option<WriteGuard> {
-        self.note(self.whole_blocks(offset, length)?);
-        self.top().ok()
+        self.top_with_room(self.note(self.whole_blocks(offset, length)?)).ok()
     }
 
     pub async fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
@@ -139,7 +138,7 @@ impl Volume {
         let part = |range: &Range<u64>| &data[(range.start - offset) as usize..(range.end - offset) as usize];
         self.write_partial(head.start, part(&head)).await?;
         if !middle.is_empty() {
-            self.top()?.write(middle.start, part(&middle))?;
+            self.top_with_room(middle.clone())?.write(middle.start, part(&middle))?;
         }
         self.write_partial(tail.start, part(&tail)).await
     }
@@ -213,6 +212,11 @@ impl Volume {
         Ok(WriteGuard(top.clone()))
     }
 
+    fn top_with_room(&self, blocks: Range<u64>) -> Result<WriteGuard> {
+        let top = self.top()?;
+        top.0.admit(blocks).map(|()| top)
+    }
+
     async fn write_partial(&self, offset: u64, data: &[u8]) -> Result<()> {
         if data.is_empty() {
             return Ok(());
@@ -221,7 +225,7 @@ impl Volume {
         let (start, mut block) = (offset - offset % BLOCK_SIZE, vec![0; BLOCK]);
         self.layers().read(start, &mut block).await?;
         block[(offset - start) as usize..][..data.len()].copy_from_slice(data);
-        Ok(self.top()?.write(start, &block)?)
+        Ok(self.top_with_room(start..start + BLOCK_SIZE)?.write(start, &block)?)
     }
 
     fn whole_blocks(&self, offset: u64, length: u64) -> Option<Range<u64>> {

@@ -114,6 +114,15 @@ impl Client {
         self.call(Request::AwaitFaults { known }).await
     }
 
+    /// For how long, since its attach, at least one of an owner's requests has waited for the store or for failing
+    /// storage. It is zero once the owner has detached.
+    ///
+    /// `process` is the one that maps its memory file, and is remembered. Until one is given, the page faults of all
+    /// who share that file count.
+    pub async fn stalled(&self, owner: &str, process: Option<u32>) -> Result<Duration, Error> {
+        self.call(Request::Stalled { owner: owner.into(), process }).await
+    }
+
     pub async fn status(&self) -> Result<Status, Error> {
         self.call(Request::Status).await
     }

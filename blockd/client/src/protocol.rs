@@ -36,6 +36,7 @@ pub enum Request {
     AwaitRoom,
     Release { snapshot: SnapshotId },
     AwaitFaults { known: Vec<Fault> },
+    Stalled { owner: String, process: Option<u32> },
     Status,
     CacheStatus,
     Job(Job),

@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use dashmap::DashMap;
 use fuse_backend_rs::abi::fuse_abi::{NotifyOpcode, OutHeader};
@@ -34,6 +34,8 @@ pub struct Fuse {
     id: String,
     keeper: Keeper,
     files: DashMap<u64, Arc<Device>>,
+    /// Done once the requests that waited for this daemon have been read.
+    backlog: Once,
 }
 
 impl Fuse {
@@ -47,7 +49,7 @@ impl Fuse {
         };
         let connection = Arc::new(connection);
         keeper.supervise(connection.clone())?;
-        Ok(Arc::new(Self { mount, connection, id, keeper, files: DashMap::new() }))
+        Ok(Arc::new(Self { mount, connection, id, keeper, files: DashMap::new(), backlog: Once::new() }))
     }
 
     /// A file that was opened under another ID no longer works.

@@ -5,13 +5,16 @@
 //! the wire types; its server is not used, since it can reply only from the thread that read the request.
 
 use std::io::{IoSlice, Read, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use fuse_backend_rs::abi::fuse_abi::{
     Attr, AttrOut, Dirent, EntryOut, FallocateIn, FsOptions, InHeader, InitIn, InitOut, Kstatfs, Opcode,
     OpenIn, OpenOptions, OpenOut, OutHeader, ReadIn, SetattrIn, SetattrValid, StatfsOut, WriteIn, WriteOut,
 };
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::runtime::Handle;
 use vm_memory::ByteValued;
 
@@ -22,8 +25,11 @@ use crate::thread::Thread;
 const ROOT: u64 = 1;
 const PROTOCOL_MINOR: u32 = 31;
 const MAX_TRANSFER: usize = 1 << 20;
-/// The kernel's default of 12 would make every guest's read-ahead wait behind a few misses.
-const MAX_BACKGROUND: u16 = 1024;
+/// The kernel's default of 12 would make every guest's read-ahead wait behind a few misses. This is several
+/// times what the queues of one guest's disks hold.
+const MAX_BACKGROUND: u16 = 8192;
+/// Busy guests may never let the queue run empty.
+const MAX_BACKLOG_TIME: Duration = Duration::from_secs(1);
 /// A device's size never changes.
 const ATTRIBUTE_SECONDS: u64 = 1 << 30;
 const FOPEN_PARALLEL_DIRECT_WRITES: u32 = 1 << 6;
@@ -31,19 +37,29 @@ const FOPEN_PARALLEL_DIRECT_WRITES: u32 = 1 << 6;
 pub fn run(fuse: &Arc<Fuse>, runtime: &Handle) {
     let mut session = Session { fuse, runtime, data: vec![0; MAX_TRANSFER], scratch: Vec::new() };
     let mut request = vec![0; MAX_TRANSFER + 4096];
+    fuse.backlog.call_once(|| {
+        let (began, mut queue) = (Instant::now(), [PollFd::new(fuse.connection.as_fd(), PollFlags::POLLIN)]);
+        while poll(&mut queue, PollTimeout::ZERO) == Ok(1) && began.elapsed() < MAX_BACKLOG_TIME {
+            let request = receive(fuse, &mut request);
+            session.note_left_over(request);
+            session.answer(request);
+        }
+    });
     loop {
-        match (&*fuse.connection)
-            .read(&mut request)
-            .map_err(|error| error.raw_os_error().map(Errno::from_raw))
-        {
-            Ok(length) => session.answer(&request[..length]),
-            Err(Some(Errno::EINTR | Errno::EAGAIN | Errno::ENOENT)) => {}
-            Err(errno) => {
-                // Someone unmounted or aborted it. The next daemon mounts anew and reports the lost files.
-                tracing::error!(?errno, "the FUSE connection has ended");
-                let _ = fuse.keeper.end();
-                std::process::exit(1);
-            }
+        session.answer(receive(fuse, &mut request));
+    }
+}
+
+/// Empty if the read was interrupted.
+fn receive<'a>(fuse: &Fuse, buffer: &'a mut [u8]) -> &'a [u8] {
+    match (&*fuse.connection).read(buffer).map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
+        Ok(length) => &buffer[..length],
+        Err(Some(Errno::EINTR | Errno::EAGAIN | Errno::ENOENT)) => &[],
+        Err(errno) => {
+            // Someone unmounted or aborted it. The next daemon mounts anew and reports the lost files.
+            tracing::error!(?errno, "the FUSE connection has ended");
+            let _ = fuse.keeper.end();
+            std::process::exit(1);
         }
     }
 }
@@ -56,6 +72,18 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
+    fn note_left_over(&self, request: &[u8]) {
+        if let Ok((InHeader { opcode, nodeid, pid, .. }, _)) = split(request)
+            && matches!(
+                Opcode::from(opcode),
+                Opcode::Read | Opcode::Write | Opcode::Fallocate | Opcode::Fsync
+            )
+            && let Ok(device) = self.device(nodeid)
+        {
+            device.note_left_over(pid.try_into().ok().map(Thread));
+        }
+    }
+
     fn answer(&mut self, request: &[u8]) {
         if let Ok((header, body)) = split::<InHeader>(request)
             && let Err(errno) = self.dispatch(&header, body)
@@ -120,15 +148,13 @@ impl Session<'_> {
     fn write(&self, unique: u64, device: Arc<Device>, (write, data): (WriteIn, &[u8])) -> Result<(), Errno> {
         let data = data.get(..write.size as usize).ok_or(Errno::EINVAL)?;
         let written = WriteOut { size: write.size, padding: 0 };
-        let top = device.volume.begin_write(write.offset, write.size.into());
-        if top.is_some_and(|top| top.write(write.offset, data).is_ok()) {
+        if device.try_write(write.offset, data) {
             reply(self.fuse, unique, Ok(written.as_slice()));
         } else {
-            let data = data.to_vec();
-            self.later(
-                unique,
-                async move { device.write(write.offset, &data).await.map(|()| bytes(written)) },
-            );
+            let data = data.into();
+            self.later(unique, async move {
+                device.write_in_turn(write.offset, data).await.map(|()| bytes(written))
+            });
         }
         Ok(())
     }

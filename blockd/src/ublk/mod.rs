@@ -14,6 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use libublk::sys;
@@ -33,6 +34,8 @@ const MAX_THREADS: usize = 8;
 const NEEDED_FEATURES: u64 =
     (sys::UBLK_F_USER_COPY | sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE) as u64;
 const RECOVERY_WAIT: Duration = Duration::from_secs(30);
+/// The kernel does not mark the requests that it held for a dead daemon, but it sends them at once.
+const BACKLOG_TIME: Duration = Duration::from_millis(100);
 /// What a VMM can leave in the host's cache of a disk, and so what a capture may have to flush.
 const MAX_DIRTY_BYTES: &str = "4194304";
 
@@ -110,7 +113,7 @@ impl Ublk {
         })?;
         let (added, parameters) = (UblkDevice::new(id), parameters(device));
         let start = async {
-            self.serve(&added, device).await?;
+            self.serve(&added, device, Arc::default()).await?;
             with_control("start a ublk device", move |control| {
                 control.set_parameters(id, parameters)?;
                 control.start(id)?;
@@ -143,13 +146,22 @@ impl Ublk {
             }
         })
         .await?;
-        let recovered = UblkDevice::new(id);
-        self.serve(&recovered, device).await?;
+        let (recovered, has_backlog) = (UblkDevice::new(id), Arc::new(AtomicBool::new(true)));
+        self.serve(&recovered, device, has_backlog.clone()).await?;
         with_control("take over a ublk device", move |control| control.end_recovery(id)).await?;
+        tokio::spawn(async move {
+            tokio::time::sleep(BACKLOG_TIME).await;
+            has_backlog.store(false, Relaxed);
+        });
         Ok(recovered)
     }
 
-    async fn serve(&self, ublk: &UblkDevice, device: &Arc<Device>) -> Result<()> {
+    async fn serve(
+        &self,
+        ublk: &UblkDevice,
+        device: &Arc<Device>,
+        has_backlog: Arc<AtomicBool>,
+    ) -> Result<()> {
         let ended = ublk.ended.clone().drop_guard();
         let start_rings = async || {
             // Some kernels refuse the 65th device unless told otherwise; others have no such limit.
@@ -160,8 +172,8 @@ impl Ublk {
         };
         let rings =
             self.rings.get_or_try_init(start_rings).await.map_err(Error::system("start the ublk threads"))?;
-        let queue =
-            Queue::open(ublk.id, device.clone(), ended).map_err(Error::system("open a ublk device"))?;
+        let queue = Queue::open(ublk.id, device.clone(), has_backlog, ended)
+            .map_err(Error::system("open a ublk device"))?;
         rings[ublk.id as usize % rings.len()].serve(queue);
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use io_uring::types::Fd;
 use io_uring::{opcode, squeue};
@@ -24,6 +25,8 @@ const MAPPED_BYTES: NonZeroUsize =
 
 pub struct Queue {
     pub device: Arc<Device>,
+    /// Set while the requests that come are taken to have waited for this daemon.
+    pub has_backlog: Arc<AtomicBool>,
     descriptors: Descriptors,
     character_device: File,
     /// Last, so that it tells of the end only after the fields above have let go of the kernel's device.
@@ -31,10 +34,16 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn open(id: u32, device: Arc<Device>, ended: DropGuard) -> io::Result<Self> {
+    pub fn open(
+        id: u32,
+        device: Arc<Device>,
+        has_backlog: Arc<AtomicBool>,
+        ended: DropGuard,
+    ) -> io::Result<Self> {
         let character_device = File::options().read(true).write(true).open(format!("/dev/ublkc{id}"))?;
         Ok(Self {
             device,
+            has_backlog,
             descriptors: Descriptors::map(&character_device)?,
             character_device,
             _ended: ended,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use aenv_overlaybd::WritableLayer;
 use aenv_snapshotter::{ReadStep, WriteGuard};
@@ -42,6 +43,9 @@ pub enum Progress {
 impl Request {
     /// Takes up the request under `tag`, and gives `submit` the file operations that it needs.
     pub fn start(&mut self, queue: &Queue, tag: u16, submit: impl FnMut(squeue::Entry)) -> Progress {
+        if queue.has_backlog.load(Relaxed) {
+            queue.device.note_left_over(None);
+        }
         let descriptor = queue.request(tag);
         (self.tag, self.operation) = (tag, descriptor.op_flags & 0xff);
         (self.offset, self.length) = (descriptor.start_sector * 512, descriptor.nr_sectors as usize * 512);

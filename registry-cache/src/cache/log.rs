@@ -115,6 +115,7 @@ impl Log {
         let class = if self.pins.covers(tag_of(key)) { Class::Pinned } else { Class::Trial };
         let attempt = |log: &mut Self| {
             log.make_room(cache, slots.len() as u64 + FILE_OVERHEAD)?;
+            cache.reserve.admit(slots.len() as u64)?;
             log.write(cache, class, key, slots)
         };
         match attempt(self) {

@@ -40,7 +40,7 @@ pub use read::CacheRead;
 pub use users::User;
 
 use crate::layer::record::Chunk;
-use crate::{BLOCK, ChunkHash, Error, Result};
+use crate::{BLOCK, ChunkHash, Error, Reserve, Result};
 use index::{Bounds, Index};
 use log::Log;
 use segment::{Class, Segment, encode_slots};
@@ -107,6 +107,7 @@ pub struct Cache {
     /// Chunks are the same in every store, but records are not.
     store_url: String,
     kept_records: Option<records::Kept>,
+    reserve: Reserve,
     index: RwLock<Index>,
     segments: DashMap<u32, Arc<Segment>>,
     /// Loaded on first need, since that lists the folder. Until then, readers find segments by their names.
@@ -142,6 +143,7 @@ impl Cache {
             common: Arc::new(Common { folder: folder.into(), ..Common::default() }),
             store_url: String::new(),
             kept_records: None,
+            reserve: Reserve::new(folder),
             bound: index.bounds.current.into(),
             index: index.into(),
             segments: DashMap::new(),

@@ -3,7 +3,7 @@
 //! In the cache an object is its length (8), its XXH3 (8) and its bytes, cut into entries of the largest size.
 //!
 //! Those of layers that are in use are also *kept*, each as a plain copy in a folder beside the cache. A daemon
-//! that restarts cannot serve any device until it has them all, and the store may be down just then.
+//! that restarts cannot serve a device until it has them, and the store may be down just then.
 
 use std::collections::HashSet;
 use std::fs;
@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Cache, ControlError, Key};
 use crate::store::keys;
-use crate::{BLOCK, Error, Layer, MAX_CHUNK_SIZE, Registry};
+use crate::{BLOCK, Error, Layer, LayerId, MAX_CHUNK_SIZE, Registry};
 
 #[derive(Debug)]
 pub struct Kept {
@@ -120,11 +120,17 @@ pub(super) fn keys_of(layer: &Layer) -> impl Iterator<Item = String> + use<> {
 
 impl Registry {
     /// Sees to it that these layers, and no others, can be opened whatever happens to the cache and the store.
-    pub async fn keep_records(&self, layers: Vec<Arc<Layer>>) -> Result<(), ControlError> {
+    /// What is kept of those that are `unopened` stays too.
+    pub async fn keep_records(
+        &self,
+        layers: Vec<Arc<Layer>>,
+        unopened: Vec<LayerId>,
+    ) -> Result<(), ControlError> {
         let mut lacking = self
             .with_cache(move |cache| {
                 let wanted: HashSet<_> = layers.iter().flat_map(|layer| keys_of(layer)).collect();
-                Ok(cache.keep_only(wanted)?)
+                let spared = unopened.iter().flat_map(|&id| [keys::layer(id), keys::locator(id)]).collect();
+                Ok(cache.keep_only(wanted, spared)?)
             })
             .await?;
         while let Some(key) = lacking.pop() {
@@ -147,10 +153,10 @@ impl Registry {
 
 impl Cache {
     /// Returns the wanted objects of which the cache had no copy to keep.
-    fn keep_only(&self, wanted: HashSet<String>) -> io::Result<Vec<String>> {
+    fn keep_only(&self, wanted: HashSet<String>, spared: Vec<String>) -> io::Result<Vec<String>> {
         let Some(kept) = &self.kept_records else { return Ok(Vec::new()) };
         let path = |key: &str| kept.path(self.record_key(key, 0));
-        let paths: HashSet<_> = wanted.iter().map(|key| path(key)).collect();
+        let paths: HashSet<_> = wanted.iter().chain(&spared).map(|key| path(key)).collect();
         kept.files.lock().retain(|path| paths.contains(path) || super::remove_file(path).is_err());
         let mut lacking = Vec::new();
         for key in wanted.into_iter().filter(|key| !kept.files.lock().contains(&path(key))) {

@@ -10,7 +10,7 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use parking_lot::Mutex;
 
-use super::{Fetcher, Wanted};
+use super::{Fetcher, State, Wanted};
 use crate::{ChunkHash, Error, Result};
 
 /// One chunk on its way. It is cancelled only if the task that claimed it is.
@@ -29,25 +29,20 @@ impl Claims {
         let (mut open, mut state) = (HashMap::new(), fetcher.state.lock());
         let join_or_claim = |wanted: Wanted| {
             let hash = wanted.chunk.hash;
-            if let Some(flight) = state.in_flight.get(&hash) {
-                return flight.clone();
-            }
-            let (sender, receiver) = oneshot::channel();
-            let flight = receiver.shared();
-            if let Some(bytes) = state.uncached.get(&hash) {
-                let _ = sender.send(Ok(bytes.clone()));
-            } else {
+            state.flight(hash).unwrap_or_else(|| {
+                let (sender, receiver) = oneshot::channel();
                 open.insert(hash, (wanted, sender));
-                state.in_flight.insert(hash, flight.clone());
-            }
-            flight
+                state.in_flight.entry(hash).or_insert(receiver.shared()).clone()
+            })
         };
         let flights = wanted.into_iter().map(join_or_claim).collect();
         (Arc::new(Self { fetcher: fetcher.clone(), open: Mutex::new(open) }), flights)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.open.lock().is_empty()
+    /// A flight for every chunk, if all are on their way or at hand.
+    pub fn join_all<'a>(fetcher: &Fetcher, wanted: impl Iterator<Item = &'a Wanted>) -> Option<Vec<Flight>> {
+        let mut state = fetcher.state.lock();
+        wanted.map(|wanted| state.flight(wanted.chunk.hash)).collect()
     }
 
     pub fn is_open(&self, wanted: &Wanted) -> bool {
@@ -85,6 +80,17 @@ impl Claims {
             self.fetcher.state.lock().in_flight.remove(&hash);
             let _ = sender.send(outcome);
         }
+    }
+}
+
+impl State {
+    /// `None` if the chunk has to be claimed.
+    fn flight(&mut self, hash: ChunkHash) -> Option<Flight> {
+        self.in_flight.get(&hash).cloned().or_else(|| {
+            let (bytes, (sender, receiver)) = (self.uncached.get(&hash)?.clone(), oneshot::channel());
+            let _ = sender.send(Ok(bytes));
+            Some(receiver.shared())
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::claims::Claims;
 use super::runs::{Copied, Plan, Run};
-use super::{Fetcher, Lane, MAX_REQUEST, Wanted, request};
+use super::{Fetcher, Lane, MAX_REQUEST, Tenant, Wanted, request};
 use crate::{Error, Result};
 
 /// Requests of one fill that may be waiting or in flight. Warming asks for few, so that several share fairly.
@@ -127,9 +127,9 @@ impl Fetcher {
             pace.pay(run.length()).await;
             self.yield_to_guests().await;
         }
-        let permit = self.admit(fill.lane(), run.length()).await;
+        let permit = self.admit(fill.lane(), Tenant::current(), run.length()).await;
         let (claims, flights) = Claims::make(self, run.wanted().cloned().collect());
-        tokio::spawn(request::bring(claims, fill.plan.clone(), None).map(|()| drop(permit)));
+        tokio::spawn(request::bring(claims, fill.plan.clone()).map(|()| drop(permit)));
         // In any order, so that no chunk's bytes are held while another is awaited.
         let mut flights: FuturesUnordered<_> = flights.into_iter().collect();
         while let Some(outcome) = flights.next().await {

@@ -4,27 +4,31 @@
 //! that claim. Claimed chunks that lie together become one ranged request. It runs as a task of its own,
 //! which fills the cache even if its readers have gone. The windows of stock layers are treated alike.
 //!
-//! Guests' reads, reading ahead and warming each have a budget of their own, so none waits for another's.
-//! The last two claim a chunk only when its request is about to leave: a guest that joins one of theirs never
-//! waits in their queue.
+//! Guests' reads, reading ahead and warming each have a budget of their own, so none waits for another's, and
+//! tenants share each budget fairly. A chunk is claimed only when its request is about to leave, so whoever joins
+//! a claim never waits in another's queue.
 
+mod budget;
 mod claims;
 mod fill;
 mod hedge;
 mod request;
 mod runs;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::try_join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 
+pub use budget::Tenant;
 pub use fill::{Fill, Pace};
 pub use runs::{Copied, Plan};
 
@@ -32,8 +36,10 @@ use crate::layer::record::Chunk;
 use crate::prefetch::Startups;
 use crate::stock::Origins;
 use crate::{Cache, ChunkHash, Error, Layer, Result, Store};
+use budget::{Budget, Permit};
 use claims::{Claims, Flight};
 use hedge::Hedger;
+use runs::Run;
 
 /// The most chunk bytes, uncompressed, that one request to a pack or a blob brings.
 pub const MAX_REQUEST: usize = 4 << 20;
@@ -70,7 +76,7 @@ enum Lane {
 
 impl Lane {
     /// The MiB in flight in each. A request counts as at least one.
-    const BUDGETS: [usize; 3] = [128, 64, 32];
+    const BUDGETS: [u64; 3] = [128, 64, 32];
 }
 
 pub struct Fetcher {
@@ -80,7 +86,7 @@ pub struct Fetcher {
     pub startups: Startups,
     pub runtime: Handle,
     cache: Option<Arc<Cache>>,
-    budgets: [Arc<Semaphore>; 3],
+    budgets: [Arc<Budget>; 3],
     /// How many requests that are not for warming are waiting or in flight.
     urgent: watch::Sender<usize>,
     hedger: Hedger,
@@ -120,7 +126,7 @@ impl Fetcher {
             origin_permits: Semaphore::new(CONCURRENT_ORIGIN_REQUESTS),
             runtime: Handle::current(),
             cache,
-            budgets: Lane::BUDGETS.map(|budget| Arc::new(Semaphore::new(budget))),
+            budgets: Lane::BUDGETS.map(Budget::new),
             urgent: watch::Sender::new(0),
             hedger: Hedger::default(),
             reloading: Default::default(),
@@ -138,13 +144,30 @@ impl Fetcher {
             return Ok(Vec::new());
         }
         let _urgency = self.urgency();
-        let (claims, flights) = Claims::make(self, wanted);
-        if !claims.is_empty() {
-            tokio::spawn(request::bring(claims, Plan::ON_DEMAND, Some(Lane::Guests)));
-        }
+        let mut seen = HashSet::new();
+        let distinct = wanted.iter().filter(|it| seen.insert(it.chunk.hash)).cloned().collect();
+        let runs = Plan::ON_DEMAND.runs(distinct).into_iter().map(|run| self.fetch_run(run));
+        let chunks: HashMap<_, _> = try_join_all(runs).await?.into_iter().flatten().collect();
+        Ok(wanted.iter().map(|it| chunks[&it.chunk.hash].clone()).collect())
+    }
+
+    async fn fetch_run(self: &Arc<Self>, run: Run) -> Result<Vec<(ChunkHash, Bytes)>> {
+        let flights = match Claims::join_all(self, run.wanted()) {
+            Some(flights) => flights,
+            None => {
+                // A registry has a budget of its own, so that one which hangs holds up only its own layers.
+                let permit = match run.wanted().all(|wanted| wanted.layer.is_verified()) {
+                    true => Some(self.admit(Lane::Guests, Tenant::current(), run.length()).await),
+                    false => None,
+                };
+                let (claims, flights) = Claims::make(self, run.wanted().cloned().collect());
+                tokio::spawn(request::bring(claims, Plan::ON_DEMAND).map(|()| drop(permit)));
+                flights
+            }
+        };
         let mut chunks = Vec::new();
-        for flight in flights {
-            chunks.push(flight.await.map_err(|_| Error::ShuttingDown)??);
+        for ((_, wanted), flight) in run.chunks.iter().zip(flights) {
+            chunks.push((wanted.chunk.hash, flight.await.map_err(|_| Error::ShuttingDown)??));
         }
         Ok(chunks)
     }
@@ -172,12 +195,7 @@ impl Fetcher {
         Urgency(self.urgent.clone())
     }
 
-    async fn admit(&self, lane: Lane, bytes: u64) -> OwnedSemaphorePermit {
-        let share = bytes.div_ceil(1 << 20).clamp(1, Lane::BUDGETS[lane as usize] as u64);
-        self.budgets[lane as usize]
-            .clone()
-            .acquire_many_owned(share as u32)
-            .await
-            .expect("it is never closed")
+    async fn admit(&self, lane: Lane, tenant: Option<Tenant>, bytes: u64) -> Permit {
+        self.budgets[lane as usize].admit(tenant, bytes.div_ceil(1 << 20)).await
     }
 }

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 
+use super::Wanted;
 use super::claims::Claims;
 use super::runs::{Copied, Plan, Run, Source};
-use super::{Lane, Wanted};
 use crate::format::FormatError;
 use crate::stock::windows;
 use crate::store::keys;
@@ -19,8 +19,8 @@ const READ_ATTEMPTS: usize = 3;
 /// How often in a row a chunk may turn out to have moved.
 const MAX_MOVES: usize = 8;
 
-/// Settles every claim. `lane` is `None` if the caller has paid for the requests.
-pub async fn bring(claims: Arc<Claims>, plan: Plan, lane: Option<Lane>) {
+/// Settles every claim. The caller has paid for the requests.
+pub async fn bring(claims: Arc<Claims>, plan: Plan) {
     // Another request may have ended between the look at the cache and the claim.
     if let Some(cache) = claims.fetcher.cache() {
         for Wanted { layer, number, chunk } in claims.all_open() {
@@ -29,15 +29,7 @@ pub async fn bring(claims: Arc<Claims>, plan: Plan, lane: Option<Lane>) {
             }
         }
     }
-    let claims = &claims;
-    let request = async |run: Run| {
-        // A registry has a budget of its own, so that one which hangs holds up only its own layers.
-        let _permit = match lane.filter(|_| run.wanted().all(|wanted| wanted.layer.is_verified())) {
-            Some(lane) => Some(claims.fetcher.admit(lane, run.length()).await),
-            None => None,
-        };
-        settle_run(claims, &plan, run, MAX_MOVES).await
-    };
+    let request = |run| settle_run(&claims, &plan, run, MAX_MOVES);
     join_all(plan.runs(claims.all_open()).into_iter().map(request)).await;
 }
 

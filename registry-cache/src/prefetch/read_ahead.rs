@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::Stack;
-use crate::fetch::Fill;
+use crate::fetch::{Fill, Tenant};
 
 /// Files lie side by side, and a kernel reads around a page fault: shorter runs are often chance.
 const MIN_RUN: u64 = 1 << 20;
@@ -30,10 +30,16 @@ struct Stream {
 }
 
 /// Follows the reads of one device.
-#[derive(Default)]
 pub struct ReadAhead {
     /// The latest first.
     streams: Mutex<[Stream; STREAMS]>,
+    tenant: Tenant,
+}
+
+impl Default for ReadAhead {
+    fn default() -> Self {
+        Self { streams: Mutex::default(), tenant: Tenant::unique() }
+    }
 }
 
 impl ReadAhead {
@@ -45,11 +51,11 @@ impl ReadAhead {
             return;
         };
         let stack = stack.clone();
-        fetcher.runtime.spawn(async move {
+        fetcher.runtime.spawn(self.tenant.scope(async move {
             let absent = stack.fetcher().absent(stack.chunks(range).collect(), false).await?;
             // If it fails, the read itself will try again and say why.
             stack.fetcher().fill(absent, Fill::ahead()).await
-        });
+        }));
     }
 
     /// Returns the range to fetch, if it is time for another.

@@ -100,13 +100,13 @@ async fn kept_records_open_a_layer_with_neither_cache_nor_store() {
     let first = node().await;
     let open = first.open_layer(layer).await.unwrap();
     first.evict_all().await.unwrap();
-    first.keep_records(vec![open]).await.unwrap();
+    first.keep_records(vec![open], Vec::new()).await.unwrap();
 
     fs::remove_dir_all(site.path("store")).unwrap();
     fs::remove_dir_all(site.path("cache")).unwrap();
     let second = node().await;
     assert_eq!(second.open_layer(layer).await.unwrap().data_size(), MIB as u64);
-    second.keep_records(Vec::new()).await.unwrap();
+    second.keep_records(Vec::new(), Vec::new()).await.unwrap();
     assert_eq!(site.files("kept"), [] as [PathBuf; 0]);
 }
 

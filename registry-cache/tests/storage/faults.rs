@@ -3,7 +3,9 @@
 use std::fs;
 use std::sync::Arc;
 
-use aenv_registry_cache::Error;
+use aenv_registry_cache::{Error, Stack, Tenant};
+use futures::FutureExt;
+use futures::future::join_all;
 use tokio::sync::Semaphore;
 
 use super::cache::cached;
@@ -54,7 +56,7 @@ async fn a_request_that_is_never_answered_is_sent_again_but_not_every_one() {
     tap.answer(|_| Answer::After(Arc::new(Semaphore::new(0))));
     let stack = node.open_stack(&[layer]).await.unwrap();
     let reads = (1..80).map(async |at| stack.read(at * MIB as u64 / 2, &mut [0; 4096]).await);
-    for outcome in futures::future::join_all(reads).await {
+    for outcome in join_all(reads).await {
         assert!(matches!(outcome, Err(Error::Unavailable { .. })), "{outcome:?}");
     }
     assert!(tap.reads("packs") <= 2 + 79 + 16);
@@ -97,4 +99,56 @@ async fn a_reader_follows_chunks_that_move_again_while_it_looks_for_them() {
 
     fs::remove_dir_all(site.path("store/packs")).unwrap();
     assert!(matches!(stack.read(0, &mut vec![0; MIB]).await, Err(Error::Missing { .. })));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_flood_of_misses_that_never_end_leaves_room_for_another_tenant() {
+    const FLOOD: usize = 200;
+    let (site, data) = (Site::new(), noise(5, FLOOD * 4096));
+    let mut writer = site.node(None).await.layer_writer(DISK_SIZE, None);
+    let slow = tokio::task::block_in_place(|| {
+        for (number, block) in (0..).zip(data.chunks(4096)) {
+            writer.write(number * 4096, block).unwrap();
+            writer.cut();
+        }
+        writer.finish().unwrap().0.id()
+    });
+    let slow_pack = site.files("store/packs")[0].file_name().unwrap().to_str().unwrap().to_owned();
+    let (shared, _) = site.write(data.len(), &noise(6, 4096)).await;
+    let (node, tap) = Tap::node(&site, "cache", 16 * MIB);
+    let (stack, gate) = (node.open_stack(&[slow, shared]).await.unwrap(), Arc::new(Semaphore::new(0)));
+    let held = gate.clone();
+    tap.answer(move |key| if key.ends_with(&slow_pack) { Answer::After(held.clone()) } else { Answer::True });
+    let block = async |number: usize| {
+        let mut block = vec![0; 4096];
+        stack.read(number as u64 * 4096, &mut block).await.map(|()| block)
+    };
+
+    // The last in its queue is the very block that the other one wants.
+    let flooder = Tenant::unique();
+    let mut flood: Vec<_> = (0..=FLOOD).map(|number| Box::pin(flooder.scope(block(number)))).collect();
+    assert!(flood.iter_mut().all(|read| read.now_or_never().is_none()));
+    assert!(Tenant::unique().scope(block(FLOOD)).await.unwrap() == noise(6, 4096));
+
+    // Had it waited for room, the requests ahead of it would have had to time out first.
+    gate.close();
+    let blocks: Vec<_> = join_all(flood).await.into_iter().map(Result::unwrap).collect();
+    assert!(blocks[..FLOOD].concat() == data);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deferred_stack_is_never_taken_for_zeros_and_opens_when_the_store_is_back() {
+    let (site, data) = (Site::new(), noise(7, 8192));
+    let (layer, _) = site.write(0, &data).await;
+    let (node, tap) = Tap::node(&site, "cache", 16 * MIB);
+    tap.answer(|_| Answer::Refused);
+    let (stack, mut found) = (Stack::deferred(&node, &[layer]), vec![0; 8192]);
+    assert!(matches!(stack.read(0, &mut found).await, Err(Error::Unavailable { .. })));
+    assert!(node.verify(&stack).await.is_err());
+    assert!(!stack.read_cached(0, &mut found) && !stack.plan_cached(0..4096, |_, _| ()));
+    assert!(stack.has_data(0..4096) && stack.layer_ids() == [layer]);
+
+    tap.answer(|_| Answer::True);
+    stack.read(0, &mut found).await.unwrap();
+    assert!(found == data && stack.read_cached(0, &mut found) && !stack.has_data(8192..MIB as u64));
 }

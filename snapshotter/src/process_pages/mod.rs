@@ -17,11 +17,11 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use aenv_guest_pages::{Layout, free_ranges};
-use aenv_overlaybd::{BLOCK_SIZE, BlockState, Extent, WritableLayer};
+use aenv_overlaybd::{BLOCK_SIZE, BlockState, Extent};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use self::process::{Page, Process};
-use crate::{BLOCK, Result, Volume};
+use crate::{BLOCK, Result, Volume, WriteGuard};
 
 /// Few enough to stay in the CPU's cache from the read to the write.
 const PAGES_PER_READ: usize = 64;
@@ -160,7 +160,7 @@ fn sort_out(
 }
 
 /// Reads ascending pages, and stages those that have changed.
-fn copy(process: &Process, top: &WritableLayer, seed: u64, wanted: &[Wanted]) -> Result<Found> {
+fn copy(process: &Process, top: &WriteGuard, seed: u64, wanted: &[Wanted]) -> Result<Found> {
     let (mut found, mut buffer) = (Found::default(), vec![0; PAGES_PER_READ * BLOCK]);
     for run in wanted.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(PAGES_PER_READ)) {
         let (start, buffer) = (bytes_of(run[0].0).start, &mut buffer[..run.len() * BLOCK]);
@@ -181,6 +181,7 @@ fn copy(process: &Process, top: &WritableLayer, seed: u64, wanted: &[Wanted]) ->
             }
         }
         for run in changed {
+            top.0.admit(run.start..run.end())?;
             top.stage(run.start, &buffer[(run.start - start) as usize..][..run.length as usize])?;
             run.append_to(&mut found.data);
         }
