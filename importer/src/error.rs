@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{ArchiveError, FilesystemError, LayerError, TreeError};
+use crate::{ArchiveError, DiffError, FilesystemError, LayerError, TreeError};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -43,6 +43,8 @@ pub enum Error {
     Overlaybd(#[from] crate::overlaybd::Error),
     #[error(transparent)]
     Tree(#[from] TreeError),
+    #[error(transparent)]
+    Diff(#[from] DiffError),
     #[error("cannot write {}", path.display())]
     Write { path: PathBuf, source: io::Error },
     #[error(transparent)]

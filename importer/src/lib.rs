@@ -14,23 +14,29 @@
 //! name is set last: an import that fails or is killed leaves no name.
 //!
 //! The way back, in `export`, reads the files from a disk, which a guest may have written, into one tar.
+//! `diff` reads two such disks, and lists the files that differ.
 
 mod apply;
 mod archive;
 mod convert;
+mod diff;
 mod digest;
 mod error;
 mod export;
 mod ext4;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod import;
 mod list;
 pub mod overlaybd;
 mod progress;
 mod source;
+mod stored_disk;
 mod stream;
 
 pub use apply::{EntryError, LayerError};
 pub use archive::Error as ArchiveError;
+pub use diff::{Aspect, Change, ChangeKind, Diff, DiffError, DiffOptions, FileType, diff};
 pub use error::{Error, Result};
 pub use export::{Destination, Exported, TreeError, TreeReport, export_oci, export_raw};
 pub use ext4::read::Error as ReadError;

@@ -2,22 +2,20 @@
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use aenv_oci::{Client, Digest, Hasher, Reference, Version};
-use aenv_registry_cache::{Disk, Registry, RunConfig, Stack};
+use aenv_registry_cache::{Disk, Registry, RunConfig};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use oci_spec::image::{Descriptor, MediaType};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
-use tokio::runtime::Handle;
 
 use super::layout::Layout;
 use super::tree::{TreeError, TreeReport, write_tar};
 use crate::digest::Hashing;
 use crate::error::blocking;
-use crate::ext4::read::ReadAt;
+use crate::stored_disk::StoredDisk;
 use crate::{Error, Result, scratch_dir};
 
 const BUFFER_SIZE: usize = 256 << 10;
@@ -59,7 +57,7 @@ pub async fn export_oci(
     config: &RunConfig,
     destination: &Destination,
 ) -> Result<Exported> {
-    let stored = StoredDisk { stack: registry.open_stack(&disk.layers).await?, size: disk.size };
+    let stored = StoredDisk::open(registry, disk).await?;
     registry.verify(&stored.stack).await?;
     let config = config.clone();
     match destination.clone() {
@@ -135,15 +133,4 @@ pub(crate) fn configuration(run: &RunConfig, diff_ids: &[Digest]) -> Value {
         },
         "rootfs": { "type": "layers", "diff_ids": diff_ids },
     })
-}
-
-struct StoredDisk {
-    stack: Arc<Stack>,
-    size: u64,
-}
-
-impl ReadAt for StoredDisk {
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        Handle::current().block_on(self.stack.read(offset, buffer)).map_err(io::Error::other)
-    }
 }

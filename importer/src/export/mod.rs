@@ -3,7 +3,7 @@
 mod image;
 mod layout;
 mod raw;
-mod tree;
+pub(crate) mod tree;
 
 use std::fs::Permissions;
 use std::io;

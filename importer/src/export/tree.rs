@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::apply::{MAX_DEPTH, WHITEOUT, printable};
 use crate::archive::{Body, Entry, MAX_ENTRIES, Writer};
 use crate::ext4::Kind;
-use crate::ext4::read::{self, Inode, ReadAt, Run, Volume};
+use crate::ext4::read::{self, Inode, Manner, ReadAt, Run, Volume};
 
 const PIECE_SIZE: u64 = 4 << 20;
 /// Shorter holes are written as zeros, since not every reader of tars knows sparse files.
@@ -61,8 +61,8 @@ struct OpenDirectory {
     remaining: std::vec::IntoIter<(Vec<u8>, u32)>,
 }
 
-pub(super) fn write_tar<W: Write>(disk: &dyn ReadAt, disk_size: u64, output: W) -> Result<(W, TreeReport)> {
-    let volume = Volume::open(disk, disk_size)?;
+pub(crate) fn write_tar<W: Write>(disk: &dyn ReadAt, disk_size: u64, output: W) -> Result<(W, TreeReport)> {
+    let volume = Volume::open(disk, disk_size, Manner::WHOLE)?;
     let mut walk = Walk {
         report: TreeReport { replayed_transactions: volume.replayed, ..TreeReport::default() },
         volume,

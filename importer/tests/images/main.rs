@@ -4,6 +4,7 @@
 //! Mounting and unpacking need root, so those tests are marked `ignore`; `make test` runs them too.
 
 mod bad_input;
+mod diff;
 mod exactness;
 mod export;
 #[cfg(feature = "long-tests")]

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_importer::{Destination, Exported, ImportOptions, Imported, Source, export_oci, export_raw, import};
+use aenv_importer::{
+    Destination, Diff, DiffOptions, Exported, ImportOptions, Imported, Source, export_oci, export_raw, import,
+};
 use aenv_registry_cache::{Disk, LayerId, Registry, RunConfig, Store, describe};
 use futures::TryStreamExt;
 use tempfile::{TempDir, TempPath};
@@ -79,6 +81,32 @@ impl Rig {
         let to = Destination::Layout { dir: dir.into(), tag: "latest".into() };
         self.runtime
             .block_on(async { export_oci(&self.registry().await, disk, &RunConfig::default(), &to).await })
+    }
+
+    /// Also returns the bytes that it fetched.
+    pub fn diff(
+        &self,
+        old: &Disk,
+        new: &Disk,
+        path: &str,
+        limit: usize,
+    ) -> aenv_importer::Result<(Diff, u64)> {
+        self.runtime.block_on(async {
+            let (registry, options) = (self.registry().await, DiffOptions { path: path.into(), limit });
+            let diff = aenv_importer::diff(&registry, old, new, options).await?;
+            Ok((diff, registry.store().stats().bytes_fetched))
+        })
+    }
+
+    /// The disk with one more layer, as if a guest had made it into `bytes` from `before`.
+    pub fn store_changes(&self, disk: &Disk, before: &[u8], bytes: &[u8]) -> Disk {
+        let mut writer = self.runtime.block_on(self.registry()).layer_writer(disk.size, None);
+        for (number, (old, new)) in (0..).zip(before.chunks(4096).zip(bytes.chunks(4096))) {
+            if old != new {
+                writer.write(number * 4096, new).unwrap();
+            }
+        }
+        Disk { size: disk.size, layers: [&disk.layers[..], &[writer.finish().unwrap().0.id()]].concat() }
     }
 
     pub fn store_disk(&self, bytes: &[u8]) -> Disk {

@@ -7,6 +7,7 @@ use crate::ext4::field::Fields;
 const RECORD_HEADER: usize = 8;
 /// Bounds the memory that one directory can claim. It holds ten million names of ordinary length.
 const MAX_SIZE: u64 = 512 << 20;
+const MAX_NAMES: usize = 10_000_000;
 const BAD_ENTRY: Error = Error::Corrupt("directory entry");
 
 impl Volume<'_> {
@@ -20,6 +21,9 @@ impl Volume<'_> {
         for run in self.runs(directory)? {
             for disk_offset in (run.disk_offset..run.disk_offset + run.length).step_by(block_size as usize) {
                 parse_block(&self.block(disk_offset / block_size)?, &mut entries)?;
+                if entries.len() > MAX_NAMES {
+                    return Err(Error::Feature("a directory of more than 10 million names".into()));
+                }
             }
         }
         entries.sort_unstable();

@@ -16,9 +16,11 @@ mod superblock;
 mod xattr;
 
 use std::io;
+use std::ops::Range;
 
+use aenv_registry_cache::Provenance;
 use device::Device;
-pub(crate) use device::ReadAt;
+pub(crate) use device::{Manner, ReadAt};
 pub(crate) use inode::Inode;
 pub(crate) use map::Run;
 use superblock::Superblock;
@@ -33,6 +35,10 @@ pub enum Error {
     Feature(String),
     #[error("the filesystem is damaged: bad {0}; export it as raw:FILE and run e2fsck")]
     Corrupt(&'static str),
+    #[error(
+        "the filesystem takes far more reading than its size explains; export it as raw:FILE and run e2fsck"
+    )]
+    Tangled,
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
@@ -49,8 +55,8 @@ pub(crate) struct Volume<'disk> {
 impl<'disk> Volume<'disk> {
     pub const ROOT: u32 = 2;
 
-    pub fn open(disk: &'disk dyn ReadAt, disk_size: u64) -> Result<Self> {
-        let mut device = Device::new(disk, disk_size);
+    pub fn open(disk: &'disk dyn ReadAt, disk_size: u64, manner: Manner) -> Result<Self> {
+        let mut device = Device::new(disk, disk_size, manner);
         let superblock = Superblock::read(&mut device)?;
         let mut volume = Self { device, unclaimed_blocks: superblock.blocks, superblock, replayed: 0 };
         if volume.superblock.needs_recovery {
@@ -76,6 +82,27 @@ impl<'disk> Volume<'disk> {
             self.device.read(run.disk_offset + (from - run.offset), part)?;
         }
         Ok(())
+    }
+
+    /// See [`ReadAt::provenance`]. The range is of the file that `runs` maps, and not empty.
+    pub fn provenance(&mut self, runs: &[Run], range: Range<u64>) -> Result<(Option<Provenance>, u64)> {
+        // About what it costs to read so much.
+        self.device.spend(512)?;
+        Ok(match runs.get(runs.partition_point(|run| run.end() <= range.start)) {
+            Some(run) if run.offset <= range.start => {
+                let start = run.disk_offset + (range.start - run.offset);
+                self.device.provenance(start..start + (run.end().min(range.end) - range.start))
+            }
+            next => (
+                Some(Provenance::Zeros),
+                next.map_or(range.end, |run| run.offset.min(range.end)) - range.start,
+            ),
+        })
+    }
+
+    /// Lets inodes be mapped again. From then on only the allowance bounds the work.
+    pub fn forget_claims(&mut self) {
+        self.unclaimed_blocks = self.superblock.blocks;
     }
 
     fn block(&mut self, number: u64) -> Result<Vec<u8>> {

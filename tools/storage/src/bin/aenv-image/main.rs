@@ -3,6 +3,7 @@
 mod allocator;
 mod audit;
 mod catalogue;
+mod diff;
 mod export;
 mod from_file;
 mod gc;
@@ -38,6 +39,8 @@ enum Command {
     Import(import::Arguments),
     /// Write out the disk of an image or snapshot
     Export(export::Arguments),
+    /// List the files that differ between two images or snapshots; nothing is mounted or run
+    Diff(diff::Arguments),
     /// Serve the disk of an image or snapshot as a device or file, and print its path; needs root
     Attach {
         name: String,
@@ -83,6 +86,7 @@ async fn main() -> ExitCode {
     let run = async |settings| match command {
         Command::Import(arguments) => import::run(&settings, arguments).await,
         Command::Export(arguments) => export::run(&settings, arguments).await,
+        Command::Diff(arguments) => diff::run(&open(&settings).await?, arguments).await,
         Command::Attach { name, writable } => attach(&settings, &name, writable).await,
         Command::Detach { path, commit: None } => detach(&settings, &path).await,
         Command::Detach { path, commit: Some(name) } => commit(&settings, &path, &name).await,
