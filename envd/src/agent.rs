@@ -12,7 +12,7 @@ use axum::Router;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{any, get};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 use hyper::server::conn::http1;
@@ -24,6 +24,7 @@ use tokio::sync::watch;
 
 use crate::calls::{self, OpenCalls};
 use crate::error::{Code, Error, Result};
+use crate::guest::Cgroups;
 use crate::process::Processes;
 use crate::sandbox::Sandbox;
 use crate::users::{Accounts, User};
@@ -43,9 +44,14 @@ impl Agent {
     ///
     /// The agent reaps every child of this process, so there can be only one, and nothing else may wait.
     pub fn new(own_dir: &Path) -> io::Result<Self> {
+        Self::with(own_dir, None)
+    }
+
+    /// Only a guest's init has `cgroups`.
+    pub(crate) fn with(own_dir: &Path, cgroups: Option<Cgroups>) -> io::Result<Self> {
         Ok(Self {
             sandbox: watch::Sender::default(),
-            processes: Arc::new(Processes::new(own_dir)?),
+            processes: Arc::new(Processes::new(own_dir, cgroups)?),
             watchers: Arc::default(),
             calls: Arc::default(),
         })
@@ -93,6 +99,8 @@ impl Agent {
         Router::new()
             .merge(process::routes())
             .merge(files::rpc_routes())
+            // Its other methods, so that they too tell a stranger nothing.
+            .route("/files", any(async || StatusCode::METHOD_NOT_ALLOWED))
             .fallback(async |uri: Uri| Error::new(Code::Unimplemented, format!("envd has no {}", uri.path())))
             .layer(middleware::from_fn_with_state(self.clone(), require_token))
             // Routes from here on need no token, or check it themselves.

@@ -16,8 +16,7 @@ pub struct Events(Mutex<VecDeque<Event>>);
 
 impl Events {
     pub fn add<'a>(&self, pid: i32, words: impl IntoIterator<Item = &'a str>) {
-        let chars = words.into_iter().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
-        let message = chars.take(MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let message = one_line(words);
         let mut events = self.0.lock();
         if events.len() == KEPT {
             events.pop_front();
@@ -35,4 +34,10 @@ impl Events {
         let count = events.len().min(BATCH);
         (events.drain(..count).collect(), !events.is_empty())
     }
+}
+
+/// The start of the words, with spaces between them and in place of control characters.
+pub fn one_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let chars = words.into_iter().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    chars.take(MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -157,6 +157,16 @@ pub fn stream(
     keepalive: &'static str,
     frames: Result<mpsc::Receiver<Frame>>,
 ) -> Response {
+    stream_or_say("the call timed out", headers, keepalive, frames)
+}
+
+/// A [`stream`] whose error at the deadline is `overdue`.
+pub fn stream_or_say(
+    overdue: &'static str,
+    headers: &HeaderMap,
+    keepalive: &'static str,
+    frames: Result<mpsc::Receiver<Frame>>,
+) -> Response {
     let frames = match frames {
         Ok(frames) => frames,
         Err(error) => return reply([Frame::end(Err(error))]),
@@ -167,7 +177,7 @@ pub fn stream(
         let mut frames = frames?;
         let frame = tokio::select! {
             biased;
-            () = expiry(deadline) => Frame::end(Err(Error::new(Code::DeadlineExceeded, "the call timed out"))),
+            () = expiry(deadline) => Frame::end(Err(Error::new(Code::DeadlineExceeded, overdue))),
             frame = frames.recv() => frame.unwrap_or_else(|| Frame::end(Ok(()))),
             () = tokio::time::sleep(silence) => Frame::json(keepalive.as_bytes()),
         };

@@ -2,9 +2,47 @@
 //!
 //! envd is static and so has no NSS. The files are read for each request, since any command may add a user.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::error::{Code, Error, Result};
+
+/// Room for tens of thousands of accounts. The guest may have put anything in a file's place.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+static PASSWD: AccountFile = AccountFile::new("/etc/passwd");
+static GROUP: AccountFile = AccountFile::new("/etc/group");
+
+struct AccountFile {
+    path: &'static str,
+    last_seen: Mutex<Option<Arc<str>>>,
+}
+
+impl AccountFile {
+    const fn new(path: &'static str) -> Self {
+        Self { path, last_seen: Mutex::new(None) }
+    }
+
+    fn text(&self) -> Arc<str> {
+        match self.read() {
+            Ok(text) => self.last_seen.lock().insert(text).clone(),
+            Err(_) => self.last_seen.lock().clone().unwrap_or_default(),
+        }
+    }
+
+    fn read(&self) -> io::Result<Arc<str>> {
+        // Opening a named pipe would otherwise wait for a writer.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(self.path)?;
+        let mut bytes = Vec::with_capacity(4096);
+        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct User {
@@ -18,8 +56,8 @@ pub struct User {
 
 /// The text of `/etc/passwd` and `/etc/group` at one moment.
 pub struct Accounts {
-    passwd: String,
-    group: String,
+    passwd: Arc<str>,
+    group: Arc<str>,
 }
 
 /// A line of either file. Both start with a name, a password and a number.
@@ -37,10 +75,9 @@ fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
 }
 
 impl Accounts {
-    /// A file that is missing has no entries.
+    /// A file that is gone is taken as it was last seen, so that the default user outlives `rm -rf /`.
     pub fn load() -> Self {
-        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-        Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
+        Self { passwd: PASSWD.text(), group: GROUP.text() }
     }
 
     /// Looks up `user` or `user:group`, as a Dockerfile's `USER` has them. Numbers and `root` need no entry.

@@ -24,6 +24,8 @@ pub struct Usage {
     pub memory_cache: u64,
     pub disk_total: u64,
     pub disk_used: u64,
+    /// Processes that the kernel has killed for memory since the boot. Since version 5.
+    pub oom_kills: u64,
 }
 
 /// The start or the end of a command.

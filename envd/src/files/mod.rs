@@ -38,8 +38,11 @@ struct FileQuery {
 
 /// Admits a request to `/files` by its token or its signature. Returns the caller and the path in the query.
 fn admit(agent: &Agent, uri: &Uri, headers: &HeaderMap, operation: &str) -> Result<(Caller, Option<String>)> {
-    let Query(query) = Query::<FileQuery>::try_from_uri(uri).map_err(Error::invalid)?;
     let sandbox = agent.sandbox();
+    let Query(query) = Query::<FileQuery>::try_from_uri(uri).or_else(|malformed| {
+        auth::check_token(sandbox.token(), headers)?;
+        Err(Error::invalid(malformed))
+    })?;
     match &query.signature {
         Some(signature) if !headers.contains_key(auth::TOKEN_HEADER) => Grant {
             path: query.path.as_deref().unwrap_or(""),

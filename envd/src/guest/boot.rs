@@ -13,7 +13,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
-use super::{LINK, Step, StepError, bind, modules, own_file};
+use super::{LINK, Step, StepError, bind, devices, make_read_only, modules, own_file};
 
 /// The kernel's own ceiling, `fs.nr_open`.
 const OPEN_FILES: u64 = 1 << 20;
@@ -29,7 +29,11 @@ pub fn prepare() -> Result<(), StepError> {
     for (name, value) in [("ping_group_range", "0 2147483647"), ("ip_unprivileged_port_start", "0")] {
         fs::write(format!("/proc/sys/net/ipv4/{name}"), value).step(format_args!("set {name}"))?;
     }
-    fs::write(own_file("boot_id"), "").step("make the boot ID")?;
+    // envd writes these later, in place. As mount points they cannot be deleted.
+    for path in ["boot_id", "hostname", "hosts", "login.bash"].map(own_file) {
+        fs::write(&path, "").step(format_args!("make {path}"))?;
+        bind(&path, &path)?;
+    }
     cover_boot_id()
 }
 
@@ -42,7 +46,8 @@ fn mount_kernel_filesystems() -> Result<(), StepError> {
     for (kind, target, flags, options) in [
         ("proc", "/proc", inert, ""),
         ("sysfs", "/sys", inert, ""),
-        ("cgroup2", "/sys/fs/cgroup", inert, ""),
+        // Without the option, each command would wait for an RCU grace period to join its cgroup.
+        ("cgroup2", "/sys/fs/cgroup", inert, "favordynmods"),
         ("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=755"),
         ("devpts", "/dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
         ("tmpfs", "/dev/shm", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=1777"),
@@ -51,11 +56,7 @@ fn mount_kernel_filesystems() -> Result<(), StepError> {
         fs::create_dir_all(target).step(format_args!("make {target}"))?;
         mount(Some(kind), target, Some(kind), flags, Some(options)).step(format_args!("mount {target}"))?;
     }
-    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))
-            .step(format_args!("link /dev/{link}"))?;
-    }
-    Ok(())
+    devices::ensure_standard().step("fill /dev")
 }
 
 fn configure_network() -> io::Result<()> {
@@ -80,5 +81,5 @@ fn keep_shell() -> Result<(), StepError> {
             result => result.step(format_args!("link {applet}"))?,
         }
     }
-    Ok(())
+    make_read_only(&bin)
 }

@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::time::{ClockId, clock_settime};
 
+use super::root::read_hosts;
 use super::{Step, StepError, own_file};
 
 /// Ends the lines of the hosts file that are envd's to replace.
@@ -27,15 +28,23 @@ pub fn set_clock(now: SystemTime) -> Result<(), StepError> {
     clock_settime(ClockId::CLOCK_REALTIME, since_epoch.into()).step("set the clock")
 }
 
-/// New entropy alone would not show in the kernel's output until its next reseed, up to a minute later.
-pub fn reseed(bytes: [u8; 32]) -> Result<(), StepError> {
-    let random = File::open("/dev/urandom").step("open /dev/urandom")?;
-    let entropy = Entropy { bits: 256, length: 32, bytes };
-    // SAFETY: the kernel reads the header and `length` bytes after it, all of which `entropy` holds.
-    unsafe { add_entropy(random.as_raw_fd(), &raw const entropy) }.step("add entropy")?;
-    // SAFETY: RNDRESEEDCRNG takes no argument.
-    unsafe { reseed_generator(random.as_raw_fd()) }.step("reseed the random generator")?;
-    Ok(())
+/// The kernel's generator. It is opened at boot, since the guest may delete its name.
+pub struct Random(File);
+
+impl Random {
+    pub fn open() -> Result<Self, StepError> {
+        File::open("/dev/urandom").map(Self).step("open /dev/urandom")
+    }
+
+    /// New entropy alone would not show in the kernel's output until its next reseed, up to a minute later.
+    pub fn reseed(&self, bytes: [u8; 32]) -> Result<(), StepError> {
+        let entropy = Entropy { bits: 256, length: 32, bytes };
+        // SAFETY: the kernel reads the header and `length` bytes after it, all of which `entropy` holds.
+        unsafe { add_entropy(self.0.as_raw_fd(), &raw const entropy) }.step("add entropy")?;
+        // SAFETY: RNDRESEEDCRNG takes no argument.
+        unsafe { reseed_generator(self.0.as_raw_fd()) }.step("reseed the random generator")?;
+        Ok(())
+    }
 }
 
 /// The kernel's own boot ID can never change, so a file of ours covers it.
@@ -48,7 +57,7 @@ pub fn renew_boot_id() -> Result<(), StepError> {
 pub fn set_hostname(name: &str) -> Result<(), StepError> {
     nix::unistd::sethostname(name).step("set the host name")?;
     fs::write(own_file("hostname"), format!("{name}\n")).step("write /etc/hostname")?;
-    let hosts = fs::read(own_file("hosts")).unwrap_or_default();
+    let hosts = read_hosts(&own_file("hosts"));
     fs::write(own_file("hosts"), hosts_with(name, &String::from_utf8_lossy(&hosts))).step("write /etc/hosts")
 }
 

@@ -1,9 +1,12 @@
 //! Everything that envd does to the machine as its init.
 //!
 //! envd's own files live in [`OWN_DIR`]. That is under `/dev`, the one folder whose contents never come from
-//! the image, so they cost no disk writes and survive a full disk.
+//! the image, so they cost no disk writes and survive a full disk. Each is a mount point or lies in a read-only
+//! mount, so they survive `rm -rf /` too.
 
 mod boot;
+mod cgroups;
+pub mod devices;
 mod drives;
 mod freeze;
 mod identity;
@@ -17,9 +20,11 @@ pub mod usage;
 use std::io;
 
 use aenv_envd_control::{Failure, FailureKind, Init};
+use nix::mount::{MsFlags, mount};
 
+pub use self::cgroups::{Cgroup, Cgroups};
 use self::freeze::Freezer;
-pub use self::identity::{reseed, set_clock};
+pub use self::identity::{Random, set_clock};
 pub use self::memory::{layout, reclaim};
 pub use self::packets::PacketCounter;
 
@@ -63,6 +68,7 @@ pub struct Machine {
     root_limit: Option<u64>,
     mounted_drives: usize,
     sandbox_id: Option<String>,
+    pub has_run_systemd: bool,
     pub freezer: Freezer,
 }
 
@@ -75,6 +81,7 @@ impl Machine {
             root_limit: None,
             mounted_drives: 0,
             sandbox_id: None,
+            has_run_systemd: false,
             freezer: Freezer::default(),
         })
     }
@@ -117,6 +124,11 @@ fn own_file(name: &str) -> String {
 }
 
 fn bind(source: &str, target: &str) -> Result<(), StepError> {
-    nix::mount::mount(Some(source), target, None::<&str>, nix::mount::MsFlags::MS_BIND, None::<&str>)
+    mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .step(format_args!("bind {source} to {target}"))
+}
+
+fn make_read_only(bound: &str) -> Result<(), StepError> {
+    let flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
+    mount(None::<&str>, bound, None::<&str>, flags, None::<&str>).step(format_args!("make {bound} read-only"))
 }

@@ -6,7 +6,7 @@ use std::io;
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 
-use super::{Step, StepError, bind, own_file};
+use super::{Step, StepError, bind, make_read_only, own_file};
 
 const BOOT_DIR: &str = "/modules/boot";
 const SPARE_DIR: &str = "/modules/spare";
@@ -25,6 +25,7 @@ pub(super) fn prepare() -> Result<(), StepError> {
     let (folder, helper) = (own_file("modules"), own_file("modprobe"));
     fs::create_dir_all(&folder).and_then(|()| fs::write(&helper, "")).step("make room for modules")?;
     bind(SPARE_DIR, &folder)?;
+    make_read_only(&folder)?;
     bind("/init", &helper)?;
     fs::write("/proc/sys/kernel/modprobe", helper).step("name the helper for modules")
 }

@@ -14,7 +14,7 @@ use aenv_envd_control::HOST_ADDRESS;
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{chdir, chroot};
 
-use super::{Step, StepError, bind, own_file};
+use super::{Step, StepError, bind, devices, own_file};
 
 const DRIVE: &str = "/dev/vda";
 const NEW_ROOT: &str = "/image";
@@ -33,7 +33,7 @@ nix::ioctl_none!(flush_block_buffers, 0x12, 97);
 
 /// Waits until the real drive has replaced the placeholder.
 pub fn await_drive(name: &str, size_bytes: u64) -> Result<(), StepError> {
-    let mut drive = File::open(format!("/dev/{name}")).step("open a drive")?;
+    let mut drive = devices::ensure_drive(name).and_then(File::open).step("open a drive")?;
     let deadline = Instant::now() + DRIVE_PATIENCE;
     loop {
         let size = drive.seek(SeekFrom::End(0)).step("measure a drive")?;
@@ -68,7 +68,7 @@ pub fn enter(workdir: Option<&str>) -> Result<(), StepError> {
     chroot(".").step("change the root")?;
 
     fs::create_dir_all("/etc").step("make /etc")?;
-    cover("hosts", &image_hosts())?;
+    cover("hosts", &read_hosts("/etc/hosts"))?;
     cover("hostname", b"")?;
     cover("resolv.conf", format!("nameserver {HOST_ADDRESS}\n").as_bytes())?;
     if fs::create_dir("/tmp").is_ok() {
@@ -94,11 +94,11 @@ fn make_mount_point(path: &str) -> io::Result<()> {
     fs::create_dir(path)
 }
 
-fn image_hosts() -> Vec<u8> {
+pub fn read_hosts(path: &str) -> Vec<u8> {
     let mut text = Vec::new();
-    if Path::new("/etc/hosts").is_file() {
+    if Path::new(path).is_file() {
         // What cannot be read is as good as missing.
-        let _ = File::open("/etc/hosts").and_then(|file| file.take(MAX_HOSTS_BYTES).read_to_end(&mut text));
+        let _ = File::open(path).and_then(|file| file.take(MAX_HOSTS_BYTES).read_to_end(&mut text));
     }
     text
 }

@@ -45,10 +45,7 @@ pub fn resources() -> io::Result<Usage> {
         stat.split_ascii_whitespace().skip(1).take(7).map_while(|it| it.parse().ok()).collect();
     let idle_ticks = ticks.iter().skip(3).take(2).sum();
     let memory = fs::read_to_string("/proc/meminfo")?;
-    let bytes = |name: &str| {
-        let kib = |line: &str| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok();
-        memory.lines().find_map(kib).unwrap_or(0) << 10
-    };
+    let bytes = |name| counter(&memory, name) << 10;
     let disk = nix::sys::statvfs::statvfs("/")?;
     let disk_used = disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size();
     Ok(Usage {
@@ -59,7 +56,15 @@ pub fn resources() -> io::Result<Usage> {
         memory_cache: bytes("Cached:"),
         disk_total: disk_used + disk.blocks_available() * disk.fragment_size(),
         disk_used,
+        oom_kills: counter(&fs::read_to_string("/proc/vmstat")?, "oom_kill"),
     })
+}
+
+/// The number after `name` in one of the kernel's tables of names and numbers, or 0.
+pub fn counter(table: &str, name: &str) -> u64 {
+    let value =
+        |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok();
+    table.lines().find_map(value).unwrap_or(0)
 }
 
 /// Reads and writes of all drives, finished or not.

@@ -1,12 +1,12 @@
 //! Turns a request into a command that is ready to be spawned.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 
 use nix::fcntl::OFlag;
@@ -26,7 +26,8 @@ pub enum Streams {
     Terminal(Arc<Pipe>),
 }
 
-pub fn prepare(context: &Context, shell: &Shell, request: &Start) -> Result<(Command, Streams)> {
+/// `null` is the input of a command that wants none.
+pub fn prepare(context: &Context, shell: &Shell, null: &File, request: &Start) -> Result<(Command, Streams)> {
     let config = &request.process;
     let mut environment = context.sandbox.environment(&context.user);
     environment.extend(config.envs.clone());
@@ -34,11 +35,17 @@ pub fn prepare(context: &Context, shell: &Shell, request: &Start) -> Result<(Com
     command.current_dir(working_directory(context, config.cwd.as_deref().unwrap_or(""))?);
     let streams = match &request.pty {
         Some(pty) => attach_terminal(&mut command, &context.user, pty.size),
-        None => attach_pipes(&mut command, &context.user, request.stdin.unwrap_or(true)),
+        None => attach_pipes(&mut command, &context.user, null, request.stdin.unwrap_or(true)),
     };
     let streams = streams.map_err(|error| Error::io("open the command's input and output", error))?;
     detach_as(&mut command, &context.user, request.pty.is_some());
     Ok((command, streams))
+}
+
+/// Has the command join the cgroup whose `cgroup.procs` this is. The right to do so comes with the open file.
+pub fn confine(command: &mut Command, mut entrance: File) {
+    // SAFETY: the closure makes only a system call: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(move || entrance.write_all(b"0")) };
 }
 
 fn working_directory(context: &Context, asked: &str) -> Result<PathBuf> {
@@ -52,7 +59,7 @@ fn working_directory(context: &Context, asked: &str) -> Result<PathBuf> {
     }
 }
 
-fn attach_pipes(command: &mut Command, user: &User, wants_stdin: bool) -> io::Result<Streams> {
+fn attach_pipes(command: &mut Command, user: &User, null: &File, wants_stdin: bool) -> io::Result<Streams> {
     // A pipe must be the user's own for `/dev/stdout` and its like to open.
     let pipe = || -> io::Result<(OwnedFd, OwnedFd)> {
         let (reader, writer) = unistd::pipe2(OFlag::O_CLOEXEC)?;
@@ -60,7 +67,7 @@ fn attach_pipes(command: &mut Command, user: &User, wants_stdin: bool) -> io::Re
         Ok((reader, writer))
     };
     let ((stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?);
-    command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
+    command.stdin(null.try_clone()?).stdout(their_stdout).stderr(their_stderr);
     let mut stdin = None;
     if wants_stdin {
         let (theirs, ours) = pipe()?;

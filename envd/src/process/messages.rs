@@ -1,8 +1,7 @@
 //! The service's messages, in the JSON form of proto3: any field may be missing.
 
 use std::collections::BTreeMap;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::fmt;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,8 +9,15 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
+use super::ending::End;
+use super::family::Reach;
 use crate::error::{Error, Result};
 use crate::rpc::Frame;
+
+/// E2B's SDKs have no other way to give a tag.
+const TAG_VARIABLE: &str = "AENV_TAG";
+/// A tag is kept after its command has ended.
+const MAX_TAG_BYTES: usize = 256;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,9 +33,20 @@ pub struct Config {
 pub struct Start {
     pub process: Config,
     pub pty: Option<Pty>,
-    pub tag: Option<String>,
+    tag: Option<String>,
     /// Open unless refused.
     pub stdin: Option<bool>,
+}
+
+impl Start {
+    pub fn tag(&self) -> Result<Option<String>> {
+        match self.tag.as_ref().or(self.process.envs.get(TAG_VARIABLE)) {
+            Some(tag) if tag.len() > MAX_TAG_BYTES => {
+                Err(Error::invalid(format_args!("the tag is longer than {MAX_TAG_BYTES} bytes")))
+            }
+            tag => Ok(tag.cloned()),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -58,6 +75,34 @@ pub struct Info {
 pub enum Selector {
     Pid(u32),
     Tag(String),
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pid(pid) => write!(f, "pid {pid}"),
+            Self::Tag(tag) => write!(f, "tag {tag}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Channel {
+    Stdout,
+    Stderr,
+    Pty,
+}
+
+impl Channel {
+    pub const ALL: [Self; 3] = [Self::Stdout, Self::Stderr, Self::Pty];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+            Self::Pty => "pty",
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -99,9 +144,16 @@ pub struct SendSignal {
     pub process: Selector,
     #[serde(default)]
     signal: Value,
+    /// Not E2B's.
+    #[serde(default)]
+    all: bool,
 }
 
 impl SendSignal {
+    pub fn reach(&self) -> Reach {
+        if self.all { Reach::All } else { Reach::SparingDetached }
+    }
+
     pub fn signal(&self) -> Result<Signal> {
         match &self.signal {
             signal if signal == "SIGNAL_SIGKILL" || signal == 9 => Ok(Signal::SIGKILL),
@@ -124,25 +176,13 @@ pub fn start_event(pid: i32) -> Frame {
 }
 
 /// Written by hand, to spare all output a search for characters that base64 never has.
-pub fn data_event(stream: &str, data: &[u8]) -> Frame {
-    let mut json = format!(r#"{{"event":{{"data":{{"{stream}":""#);
+pub fn data_event(channel: Channel, data: &[u8]) -> Frame {
+    let mut json = format!(r#"{{"event":{{"data":{{"{}":""#, channel.name());
     STANDARD.encode_string(data, &mut json);
     json.push_str(r#""}}}"#);
     Frame::json(json.as_bytes())
 }
 
-/// The wording of `status` is that of E2B's envd, since clients show it.
-pub fn end_event(exit: ExitStatus) -> Frame {
-    let status = match (exit.code(), exit.signal()) {
-        (Some(code), _) => format!("exit status {code}"),
-        (_, Some(libc::SIGKILL)) => "signal: killed".into(),
-        (_, Some(libc::SIGTERM)) => "signal: terminated".into(),
-        _ => exit.to_string(),
-    };
-    let mut end =
-        json!({ "exitCode": exit.code().unwrap_or(-1), "exited": exit.code().is_some(), "status": status });
-    if !exit.success() {
-        end["error"] = status.into();
-    }
+pub fn end_event(end: &End) -> Frame {
     Frame::message(&json!({ "event": { "end": end } }))
 }

@@ -2,19 +2,27 @@
 //!
 //! `launch` turns a request into a child, the `reaper` learns of its exit, and `running` carries its output
 //! to whichever clients follow it. A command belongs to no connection: only a signal or its own deadline
-//! ends it.
+//! ends it. Its `family` is all that it started, `ending` says how it ended, and the `history` keeps that and its
+//! latest output for `replay`.
 
+mod disks;
+mod ending;
+mod family;
+mod followers;
+mod history;
 mod launch;
 mod messages;
 mod pipe;
 mod reaper;
+mod replay;
 mod running;
 mod shell;
+mod tail;
 
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
-use axum::routing::post;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use http::HeaderMap;
 use serde_json::{Value, json};
@@ -38,6 +46,8 @@ pub fn routes() -> Router<Agent> {
         .route("/process.Process/CloseStdin", post(close_stdin))
         .route("/process.Process/SendSignal", post(send_signal))
         .route("/process.Process/Update", post(update))
+        .route("/commands", get(replay::list))
+        .route("/commands/output", get(replay::output))
 }
 
 async fn start(State(agent): State<Agent>, caller: Caller, headers: HeaderMap, body: Body) -> Response {
@@ -46,7 +56,7 @@ async fn start(State(agent): State<Agent>, caller: Caller, headers: HeaderMap, b
         let request = Messages::only(body).await?;
         caller.run(move |context| agent.processes.start(&context, request, deadline)).await
     };
-    rpc::stream(&headers, KEEPALIVE, frames.await)
+    rpc::stream_or_say(ending::TIMED_OUT, &headers, KEEPALIVE, frames.await)
 }
 
 async fn connect(State(agent): State<Agent>, headers: HeaderMap, body: Body) -> Response {
@@ -90,7 +100,7 @@ async fn close_stdin(State(agent): State<Agent>, Unary(request): Unary<Selected>
 }
 
 async fn send_signal(State(agent): State<Agent>, Unary(request): Unary<SendSignal>) -> Result<Json<Empty>> {
-    agent.processes.find(&request.process)?.signal(request.signal()?);
+    agent.processes.signal(&request.process, request.signal()?, request.reach())?;
     Ok(Json(Empty {}))
 }
 

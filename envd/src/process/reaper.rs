@@ -17,6 +17,9 @@ use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{RwLock, oneshot};
 
+/// Between so many, other work gets a turn: a fork bomb's orphans never stop coming.
+const REAPS_AT_ONCE: usize = 64;
+
 #[derive(Default)]
 pub struct Reaper {
     /// Shared while a child is started, and exclusive while reaping. So no child is reaped before it is in
@@ -49,7 +52,9 @@ impl Reaper {
         let task = reaper.clone();
         tokio::spawn(async move {
             loop {
-                task.reap().await;
+                while task.reap().await {
+                    tokio::task::yield_now().await;
+                }
                 exits.recv().await;
             }
         });
@@ -88,20 +93,22 @@ impl Reaper {
         receiver
     }
 
-    async fn reap(&self) {
+    /// Returns whether there may be more.
+    async fn reap(&self) -> bool {
         let _gate = self.gate.write().await;
-        loop {
+        for _ in 0..REAPS_AT_ONCE {
             let mut status = 0;
             // SAFETY: `status` outlives the call. nix's wrapper would lose a death by a real-time signal.
             let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
             if pid <= 0 {
-                return;
+                return false;
             }
             self.inner.lock().take_if(|inner| inner.init == pid);
             if let Some(waiter) = self.waiting.lock().remove(&pid) {
                 let _ = waiter.send(ExitStatus::from_raw(status));
             }
         }
+        true
     }
 }
 

@@ -25,6 +25,10 @@ impl Shell {
         Ok(shell)
     }
 
+    pub fn image_has_none() -> bool {
+        !Path::new("/bin/sh").exists()
+    }
+
     pub fn command(&self, program: &str, args: &[String], mut env: BTreeMap<String, String>) -> Command {
         let mut command = match program {
             "/bin/bash" | "/bin/sh" if !Path::new(program).exists() => {
@@ -33,7 +37,7 @@ impl Shell {
             _ => Command::new(program),
         };
         let path = env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        if !Path::new("/bin/sh").exists() {
+        if Self::image_has_none() {
             *path = format!("{path}:{}", self.spare_bin);
         }
         if program == "/bin/bash" && path != DEFAULT_PATH {

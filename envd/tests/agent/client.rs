@@ -43,7 +43,7 @@ static AGENT: LazyLock<SocketAddr> = LazyLock::new(|| {
 
 pub type Headers<'a> = &'a [(&'a str, &'a str)];
 
-async fn send(method: Method, uri: &str, headers: Headers<'_>, body: Vec<u8>) -> Response<Incoming> {
+pub async fn send(method: Method, uri: &str, headers: Headers<'_>, body: Vec<u8>) -> Response<Incoming> {
     let request =
         headers.iter().fold(Request::builder(), |request, (name, value)| request.header(*name, *value));
     let request = request.method(method).uri(uri).body(Full::new(Bytes::from(body))).unwrap();

@@ -4,27 +4,18 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use crate::client::{Headers, Stream, get, post, unary};
+use crate::client::{Headers, Stream, unary};
 
-fn script(text: &str) -> Value {
+pub fn script(text: &str) -> Value {
     json!({ "process": { "cmd": "/bin/bash", "args": ["-c", text] } })
 }
 
-async fn start(request: Value, headers: Headers<'_>) -> Stream {
+pub async fn start(request: Value, headers: Headers<'_>) -> Stream {
     Stream::open("process.Process/Start", headers, &[request]).await
 }
 
-async fn kill(process: &Value) -> Value {
+pub async fn kill(process: &Value) -> Value {
     unary("process.Process/SendSignal", json!({ "process": process, "signal": "SIGNAL_SIGKILL" })).await
-}
-
-#[tokio::test]
-async fn only_health_needs_no_token() {
-    assert_eq!(get("/health", &[]).await.0, 204);
-    for headers in [&[][..], &[("x-access-token", "secreT")], &[("x-access-token", "")]] {
-        assert_eq!(post("/process.Process/List", headers, "{}").await.0, 401);
-        assert_eq!(get("/files?path=/etc/passwd", headers).await.0, 401);
-    }
 }
 
 #[tokio::test]
