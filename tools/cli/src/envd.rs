@@ -3,7 +3,7 @@
 //! It speaks Connect with JSON. A unary call is a plain POST. A stream is a series of frames: a flag byte,
 //! a big-endian 32-bit length, and JSON; the last frame has a flag of its own and may carry an error.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use reqwest::{Method, RequestBuilder, Response};
@@ -16,7 +16,9 @@ use crate::terminal::Size;
 const ENVD_PORT: &str = "49983";
 const FRAME_HEADER: usize = 5;
 const END_OF_STREAM: u8 = 0x02;
-const CONNECTION_LOST: &str = "lost the connection to the sandbox; it may have been paused or ended";
+/// Several times what envd sends at once. The guest may have replaced it.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+pub const CONNECTION_LOST: &str = "lost the connection to the sandbox; it may have been paused or ended";
 
 /// A process in a sandbox.
 pub struct Process<'a> {
@@ -153,11 +155,12 @@ impl Events {
         self.fill(FRAME_HEADER).await?;
         let flags = self.buffer[0];
         let end = FRAME_HEADER + u32::from_be_bytes(self.buffer[1..FRAME_HEADER].try_into()?) as usize;
+        ensure!(end <= MAX_MESSAGE_BYTES, "envd's answer is too long");
         self.fill(end).await?;
         let mut message: Value = serde_json::from_slice(&self.buffer[FRAME_HEADER..end])?;
         self.buffer.drain(..end);
         if flags & END_OF_STREAM != 0 {
-            bail!("{}", message["error"]["message"].as_str().unwrap_or(CONNECTION_LOST));
+            bail!("{}", printable(message["error"]["message"].as_str().unwrap_or(CONNECTION_LOST)));
         }
         Ok(message.get_mut("event").map(Value::take).unwrap_or_default())
     }
@@ -169,4 +172,13 @@ impl Events {
         }
         Ok(())
     }
+}
+
+/// A guest's text, with escapes in place of all that a terminal would not simply show.
+pub fn printable(text: &str) -> String {
+    let show = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.chars().map(show).collect()
 }

@@ -12,7 +12,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::{Api, Sandbox, status_of};
-use crate::envd::{End, Event, Events, Process};
+use crate::envd::{End, Event, Events, Process, printable};
 use crate::terminal::{self, Mode, Size};
 
 /// How long to try to end the remote process when we are told to stop.
@@ -129,13 +129,25 @@ async fn keep_alive(api: &Api, id: &str, timeout_seconds: u32) -> Infallible {
 
 /// As a shell would report it.
 fn exit_code(outcome: Outcome) -> ExitCode {
-    let signal = match outcome {
-        Outcome::Stopped(signal) => Some(signal.as_raw_value()),
-        Outcome::Ended(End { exit_code: code @ 0..=255, .. }) => return ExitCode::from(code as u8),
-        Outcome::Ended(end) => {
-            eprintln!("aenv: the command did not exit: {}", end.error.as_ref().unwrap_or(&end.status));
-            end.signal()
-        }
+    match outcome {
+        Outcome::Stopped(signal) => signalled(signal.as_raw_value()),
+        Outcome::Ended(end) => report_end(&end),
+    }
+}
+
+/// Gives the status as a shell would, and says what that alone does not.
+pub fn report_end(end: &End) -> ExitCode {
+    let account = end.error.as_ref().unwrap_or(&end.status);
+    let Ok(code) = u8::try_from(end.exit_code) else {
+        eprintln!("aenv: the command did not exit: {}", printable(account));
+        return end.signal().map_or(ExitCode::from(u8::MAX), signalled);
     };
-    ExitCode::from(signal.map_or(u8::MAX, |signal| 128 + signal as u8))
+    if *account != end.status {
+        eprintln!("aenv: {}", printable(account));
+    }
+    ExitCode::from(code)
+}
+
+fn signalled(signal: i32) -> ExitCode {
+    ExitCode::from(128 + signal as u8)
 }
