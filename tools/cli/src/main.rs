@@ -8,6 +8,7 @@ mod envd;
 mod forward;
 mod list;
 mod logs;
+mod output;
 mod pull;
 mod session;
 mod snapshot;
@@ -123,6 +124,8 @@ enum Command {
         #[arg(short, long)]
         follow: bool,
     },
+    /// Print a command's recent output again and exit with its status, or list the recent commands
+    Output(output::Arguments),
     /// Copy a file or a folder into a sandbox
     Upload {
         id: String,
@@ -204,6 +207,7 @@ async fn main() -> ExitCode {
         Command::Exec { .. } | Command::Connect { .. } | Command::Start { detach: false, .. } => {
             ExitCode::from(FAILED_TO_RUN)
         }
+        Command::Output(_) => ExitCode::from(FAILED_TO_RUN),
         _ => ExitCode::FAILURE,
     };
     run(cli).await.unwrap_or_else(|error| {
@@ -273,6 +277,7 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
         }
         Command::Timeout { id, seconds } => api()?.set_timeout(&id, seconds).await?,
         Command::Logs { id, follow } => logs::run(&api()?, &id, follow, json).await?,
+        Command::Output(arguments) => return output::run(&api()?, arguments, json).await,
         Command::Upload { id, local, remote } => {
             let api = api()?;
             transfer::upload(&api, &api.running(&id).await?, &local, &remote).await?
