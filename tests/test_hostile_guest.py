@@ -159,7 +159,12 @@ def test_on_a_full_disk(node):
 def test_during_a_fork_bomb_whose_command_has_ended(node, guest):
     bomb = start(guest, "perl -e 'fork while 1' &")
     assert bomb.wait().exit_code == 0
-    eventually(lambda: sh(guest, "cat /sys/fs/cgroup/commands/pids.events") != "max 0", "it is at its limit")
+    log = f"/sandboxes/{guest.sandbox_id}/logs"
+
+    def freezes():
+        return sum("keeps forking" in entry["message"] for entry in node.http.get(log).json()["logEntries"])
+
+    eventually(lambda: freezes() > 1, "it has been frozen, and has thawed and gone on")
     assert_obeys_the_host(guest)
     assert bomb.kill()
     eventually(lambda: processes_of(node, guest, bomb) == 0, "it is gone")

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import runpy
 import subprocess
 
 import pytest
@@ -19,14 +20,13 @@ def guest(shared_node):
 
 
 @pytest.fixture(scope="module")
-def result():
+def result(tmp_path_factory):
     """The function that the docs show."""
-    names = {}
-    [code] = re.findall(
-        r"```python\n(import base64.*?)\n\n\n# ", (ROOT / "docs/commands.md").read_text(), re.S
-    )
-    exec(code, names)
-    return names["result"]
+    manual = (ROOT / "docs/commands.md").read_text()
+    [code] = re.findall(r"```python\n(import base64.*?)\n\n\n# ", manual, re.DOTALL)
+    recipe = tmp_path_factory.mktemp("recipe") / "recipe.py"
+    recipe.write_text(code)
+    return runpy.run_path(str(recipe))["result"]
 
 
 def start(guest, script, tag, **options):

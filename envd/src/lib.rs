@@ -47,6 +47,7 @@ pub fn run() -> Result<Infallible, StepError> {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, AGENT_PORT)).await.step("listen for clients")?;
         let host =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, CONTROL_PORT)).await.step("listen for the host")?;
+        tokio::spawn(agent.processes.clone().brake_fork_bombs());
         tokio::spawn(agent.clone().serve(clients));
         control::serve(host, control_threads.handle().clone(), machine, agent).await
     })

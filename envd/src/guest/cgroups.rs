@@ -17,6 +17,8 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{Pid, UnlinkatFlags, unlinkat};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::usage::counter;
 use super::{Step, StepError};
@@ -72,6 +74,21 @@ impl Cgroups {
         entrance.inspect_err(|_| cgroup.remove()).map(|entrance| (cgroup, entrance))
     }
 
+    /// Waits until the count of all commands' refused forks is no longer `seen`, and returns it.
+    pub async fn await_refusal(&self, seen: u64) -> io::Result<u64> {
+        loop {
+            let events = self.root.child(PARENT).open("pids.events", OFlag::O_RDONLY)?;
+            // The kernel signals each change after this read.
+            let count = counter(&io::read_to_string(&events)?, "max");
+            if count != seen {
+                return Ok(count);
+            }
+            // SAFETY: a `File` stays open, and the same, for as long as it is owned.
+            let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
+            events.ready(Interest::PRIORITY).await?.retain_ready();
+        }
+    }
+
     fn make_parent(&self) -> io::Result<()> {
         let parent = self.root.child(PARENT);
         self.root.write("cgroup.subtree_control", CONTROLLERS)?;
@@ -93,9 +110,14 @@ impl Cgroup {
         counter(&self.read("memory.events"), "oom_kill")
     }
 
-    /// Whether a fork was ever refused for its own limit, rather than for that of all commands.
-    pub fn has_hit_task_limit(&self) -> bool {
-        counter(&self.read("pids.events"), "max") > 0
+    /// Those refused for its own limit, rather than for that of all commands.
+    pub fn refused_forks(&self) -> u64 {
+        counter(&self.read("pids.events"), "max")
+    }
+
+    /// Each process stops where it holds no lock of the kernel's, and can still be killed.
+    pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
+        self.write("cgroup.freeze", if is_frozen { "1" } else { "0" })
     }
 
     pub fn is_populated(&self) -> bool {

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgid, getsid};
 
+use super::brake::Brake;
 use super::ending::Troubles;
 use crate::guest::Cgroup;
 
@@ -28,6 +29,7 @@ pub struct Family {
     pub leader: Pid,
     pub is_on_terminal: bool,
     pub cgroup: Option<Cgroup>,
+    pub brake: Brake,
 }
 
 impl Family {
@@ -65,7 +67,7 @@ impl Family {
     pub fn troubles(&self) -> Troubles {
         self.cgroup.as_ref().map_or_else(Troubles::default, |cgroup| Troubles {
             oom_kills: cgroup.oom_kills(),
-            hit_process_limit: cgroup.has_hit_task_limit(),
+            hit_process_limit: cgroup.refused_forks() > 0,
             disk_full: false,
         })
     }

@@ -5,6 +5,7 @@
 //! ends it. Its `family` is all that it started, `ending` says how it ended, and the `history` keeps that and its
 //! latest output for `replay`.
 
+mod brake;
 mod disks;
 mod ending;
 mod family;

@@ -22,6 +22,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::brake::Brake;
 use super::disks::Disks;
 use super::ending::{Circumstances, End, Reason, TIMED_OUT};
 use super::family::{Family, Reach};
@@ -47,6 +48,8 @@ const FOLLOWER_FRAMES: usize = 4;
 const STRAGGLER_GRACE: Duration = Duration::from_millis(200);
 /// Leftovers that are looked at after each command. More than one, so that the dead cannot pile up.
 const LEFTOVERS_CHECKED: usize = 4;
+/// The least time between two searches for a fork bomb.
+const BRAKE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Processes {
     pub reaper: Arc<Reaper>,
@@ -112,6 +115,7 @@ impl Processes {
                 leader: Pid::from_raw(pid),
                 is_on_terminal: terminal.is_some(),
                 cgroup: cgroup.unwrap_or_default(),
+                brake: Brake::default(),
             },
             record,
             terminal,
@@ -186,10 +190,35 @@ impl Processes {
 
     /// How many of a command's processes live.
     pub fn family_size(&self, wanted: &Arc<Record>) -> usize {
-        let (table, leftovers) = (self.table.lock(), self.leftovers.lock());
-        let running = table.values().map(|process| (&process.record, &process.family));
-        let mut all = running.chain(leftovers.iter().map(|(record, family)| (record, family)));
-        all.find(|(record, _)| Arc::ptr_eq(record, wanted)).map_or(0, |(_, family)| family.processes().len())
+        let mut size = 0;
+        self.for_each_family(|record, family| {
+            if Arc::ptr_eq(record, wanted) {
+                size = family.processes().len();
+            }
+        });
+        size
+    }
+
+    /// Runs for ever in a guest, and sleeps while no fork is refused.
+    pub async fn brake_fork_bombs(self: Arc<Self>) {
+        let Some(cgroups) = &self.cgroups else { return };
+        let mut seen = 0;
+        loop {
+            // It fails while the guest has removed the cgroups, which the next command makes again.
+            seen = cgroups.await_refusal(seen).await.unwrap_or(0);
+            self.for_each_family(|record, family| {
+                if family.cgroup.as_ref().is_some_and(|cgroup| family.brake.apply_if_due(cgroup)) {
+                    self.events
+                        .add(record.heading.pid, ["frozen for a while: it keeps forking at its limit"]);
+                }
+            });
+            tokio::time::sleep(BRAKE_INTERVAL).await;
+        }
+    }
+
+    fn for_each_family(&self, mut visit: impl FnMut(&Arc<Record>, &Family)) {
+        self.table.lock().values().for_each(|process| visit(&process.record, &process.family));
+        self.leftovers.lock().iter().for_each(|(record, family)| visit(record, family));
     }
 
     async fn supervise(
