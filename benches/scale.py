@@ -111,6 +111,13 @@ def lookups(work: Path, stores: dict[int, dict[str, str]]) -> None:
     # Or the small catalogue alone would be read from the host's memory.
     os.sync()
     Path("/proc/sys/vm/drop_caches").write_text("3")
+    print("With nothing in the host's memory")
+    first_blocks(work, stores)
+    print("The same on new nodes, now that the store's filesystem has those objects in memory")
+    first_blocks(work, stores)
+
+
+def first_blocks(work: Path, stores: dict[int, dict[str, str]]) -> None:
     with contextlib.ExitStack() as stack:
         nodes = {
             count: stack.enter_context(node(work, store)).with_daemon() for count, store in stores.items()

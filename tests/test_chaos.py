@@ -54,10 +54,15 @@ def play(workers, injector):
 
 def assert_nothing_leaked(node):
     node.assert_idle()
-    [pool] = (link.name for link in Path("/run/aenv/pools").iterdir() if link.resolve().is_relative_to(node.home))
+    [pool] = (
+        link.name for link in Path("/run/aenv/pools").iterdir() if link.resolve().is_relative_to(node.home)
+    )
     slots = {path.name for path in (node.home / "server/slots").iterdir() if path.name.isdigit()}
     assert len(slots) <= SPARES
-    for hierarchy in [*Path("/sys/fs/cgroup").glob(f"aenv-{pool}"), *Path("/sys/fs/cgroup").glob(f"*/aenv-{pool}")]:
+    for hierarchy in [
+        *Path("/sys/fs/cgroup").glob(f"aenv-{pool}"),
+        *Path("/sys/fs/cgroup").glob(f"*/aenv-{pool}"),
+    ]:
         assert {path.name for path in hierarchy.iterdir() if path.is_dir()} == slots
     held = {os.path.realpath(fd) for fd in Path(f"/proc/{node.server.pid}/fd").iterdir()}
     assert len([it for it in held if "net:[" in it]) <= len(slots)
@@ -70,7 +75,11 @@ def test_no_fault_breaks_a_promise(path):
     devices = set(Path("/dev").glob("ublk[bc]*"))
     with minio() as s3, breakable(s3["AWS_ENDPOINT_URL"], SEED) as store, small_disk(4) as disk:
         (disk / "node").mkdir(0o700)
-        limits = {"AENV_STALL_SECONDS": str(stall), "AENV_HANG_SECONDS": str(hang), "AENV_CACHE_SIZE": "128MiB"}
+        limits = {
+            "AENV_STALL_SECONDS": str(stall),
+            "AENV_HANG_SECONDS": str(hang),
+            "AENV_CACHE_SIZE": "128MiB",
+        }
         with Node(disk / "node", **settings, **limits, **s3 | {"AWS_ENDPOINT_URL": store.url}) as node:
             node.env["AENV_START_SECONDS"] = str(patience // 3)
             node.run("aenv-server", "setup", env=s3)
@@ -85,7 +94,11 @@ def test_no_fault_breaks_a_promise(path):
                 done = sum((worker.done for worker in workers), collections.Counter())
                 ends = collections.Counter(end["reason"] for worker in workers for end in worker.ends)
                 print(f"{name}, seed {SEED}, {time.monotonic() - started:.0f} s")
-                for counts, what in [(done, "operations"), (injector.done, "faults"), (ends, "sandboxes ended")]:
+                for counts, what in [
+                    (done, "operations"),
+                    (injector.done, "faults"),
+                    (ends, "sandboxes ended"),
+                ]:
                     print(f"{counts.total()} {what}: {dict(counts)}")
 
             assert node.cache_disk_use() <= 128 << 20

@@ -37,17 +37,28 @@ def test_each_vmm_is_jailed_and_limited_through_forks_and_pauses(node, host):
     assert len(users) == 2 and "0" not in users
 
     def seconds_to_write(sandbox, mib):
-        script = f"TIMEFORMAT=%R; time dd if=/dev/zero of=flood bs=256k count={4 * mib} oflag=direct status=none"
+        script = (
+            f"TIMEFORMAT=%R; time dd if=/dev/zero of=flood bs=256k count={4 * mib} oflag=direct status=none"
+        )
         return float(sandbox.commands.run(script, **PATIENT).stderr)
 
     # A slow host only makes it take longer. One second's worth may go at once.
     assert seconds_to_write(child, 8) > 2.5
     shown = node.http.get(f"/sandboxes/{child.sandbox_id}").json()["limits"]
-    assert (shown["cpu"], shown["diskBytesPerSecond"], shown["networkBytesPerSecond"]) == (1.5, rate, 512 * MIB)
+    assert (shown["cpu"], shown["diskBytesPerSecond"], shown["networkBytesPerSecond"]) == (
+        1.5,
+        rate,
+        512 * MIB,
+    )
 
 
 def test_limits_past_the_nodes_are_refused_by_name(node):
-    for name, value in [("cpu", 0), ("diskBytesPerSecond", 2 << 30), ("networkBytesPerSecond", 9), ("memory", 1)]:
+    for name, value in [
+        ("cpu", 0),
+        ("diskBytesPerSecond", 2 << 30),
+        ("networkBytesPerSecond", 9),
+        ("memory", 1),
+    ]:
         refused = node.http.post("/sandboxes", json={"templateID": "base", "limits": {name: value}})
         assert refused.status_code == 400 and name in refused.json()["message"]
 
@@ -67,7 +78,13 @@ def test_keys_are_added_and_revoked(shared_node, fallback):
 
         node.kill_server()
         node.start()
-        assert [status(key) for key in [KEY, kept["key"], revoked["key"], kept["key"][:-1], ""]] == [200, 200, 401, 401, 401]
+        assert [status(key) for key in [KEY, kept["key"], revoked["key"], kept["key"][:-1], ""]] == [
+            200,
+            200,
+            401,
+            401,
+            401,
+        ]
         assert node.run("aenv", "key", "list").stdout.split("\t")[:2] == [kept["id"], r"ci\n\u{1b}[31m"]
         for text in [(node.home / "server/keys").read_bytes(), node.log.read_bytes()]:
             assert kept["key"].encode() not in text and b"\x1b" not in text[:-16]

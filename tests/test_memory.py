@@ -152,7 +152,9 @@ def test_idle_memory_and_caches_go_back_to_the_host(node):
         sandbox,
         "head -c 4M /dev/urandom >/few; for _ in {1..24}; do cat /few; done | tee /large | md5sum; sync",
     )
-    eventually(lambda: status_bytes(vmm, "RssAnon") < idle + 40 * MIB, "the guest's 100 MiB of page cache are gone")
+    eventually(
+        lambda: status_bytes(vmm, "RssAnon") < idle + 40 * MIB, "the guest's 100 MiB of page cache are gone"
+    )
 
     [attachment] = node.status()["attachments"]
     devices = [disk for disk in map(Path, attachment["disks"]) if disk.is_block_device()]

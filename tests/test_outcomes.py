@@ -33,9 +33,13 @@ def test_each_end_has_its_reason_and_outlasts_the_server(node):
 
     os.kill(node.vmm_of(ends_as("vmm_crash").sandbox_id), signal.SIGSTOP)
     ends_as("guest_panic", sysrq("c"))
-    ends_as("guest_out_of_memory", "echo 2 >/proc/sys/vm/panic_on_oom; python3 -c 'bytearray(1) * (950 << 20)'")
+    ends_as(
+        "guest_out_of_memory", "echo 2 >/proc/sys/vm/panic_on_oom; python3 -c 'bytearray(1) * (950 << 20)'"
+    )
     for halt_or_power_off in [0xCDEF0123, 0x4321FEDC]:
-        ends_as("guest_shutdown", f"python3 -c 'import ctypes; ctypes.CDLL(None).reboot({halt_or_power_off})'")
+        ends_as(
+            "guest_shutdown", f"python3 -c 'import ctypes; ctypes.CDLL(None).reboot({halt_or_power_off})'"
+        )
     ends_as("guest_shutdown", sysrq("b"))
     ends_as("timeout").set_timeout(1)
     liar = ends_as("vmm_crash")

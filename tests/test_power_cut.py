@@ -20,8 +20,16 @@ def test_a_power_cut_rewinds_nothing(what):
     with tempfile.TemporaryDirectory(prefix="aenv-cut-", dir="/var/tmp") as folder:
         image = Path(folder, "image")
         make_image(image, 4)
-        machine, disk = (["unshare", "--mount"], image) if what == "disk" else ([ROOT / "tests/lab/run"], "/dev/vdb")
-        program = ["env", f"PYTHONPATH={ROOT}/tests", sys.executable, "-B", ROOT / "tests/programs/power_cut.py"]
+        machine, disk = (
+            (["unshare", "--mount"], image) if what == "disk" else ([ROOT / "tests/lab/run"], "/dev/vdb")
+        )
+        program = [
+            "env",
+            f"PYTHONPATH={ROOT}/tests",
+            sys.executable,
+            "-B",
+            ROOT / "tests/programs/power_cut.py",
+        ]
         for phase, last_words in [("before", "cutting"), ("after", "all is as promised")]:
             command = [*machine, *program, phase, disk, f"{folder}/mounted"]
             env = os.environ | {"LAB_DISK": str(image)}

@@ -34,12 +34,16 @@ def test_a_job_is_paused_resumed_extended_and_deleted_as_one(node):
     assert job("resume") == ids and set(states().values()) == {"running"}
 
     for reference in [brief["snapshotID"], "brief"]:
-        eventually(lambda it=reference: node.http.get(f"/snapshots/{it}").status_code == 404, "it has expired")
+        eventually(
+            lambda it=reference: node.http.get(f"/snapshots/{it}").status_code == 404, "it has expired"
+        )
     before = member.get_info().end_at
     assert job("extend", "--timeout", "2h", "--expires", "1d") == ids | {expiring["snapshotID"]}
     assert (member.get_info().end_at - before).total_seconds() > 6000
     listed = node.json("aenv", "snapshot", "list", *(f"--metadata={pair}" for pair in MEMBERS))
-    assert [(it["snapshotID"], it["metadata"]) for it in listed] == [(it["snapshotID"], JOB) for it in [kept, expiring]]
+    assert [(it["snapshotID"], it["metadata"]) for it in listed] == [
+        (it["snapshotID"], JOB) for it in [kept, expiring]
+    ]
     first, later = (datetime.fromisoformat(it["expiresAt"][:-1]) for it in [expiring, listed[1]])
     assert listed[0]["expiresAt"] is None and (later - first).total_seconds() > 80_000
 
@@ -64,8 +68,14 @@ def test_a_grader_sees_unflushed_writes_and_runs_nothing_of_the_agents(node, san
     sandbox.kill()
 
     def changes(snapshot, **query):
-        found = node.http.get(f"/snapshots/{snapshot}/diff", params={"path": "/w", **query}).raise_for_status().json()
-        return [(it["path"], it["change"], *it.get("what", [])) for it in found["changes"]], found["truncated"]
+        found = (
+            node.http.get(f"/snapshots/{snapshot}/diff", params={"path": "/w", **query})
+            .raise_for_status()
+            .json()
+        )
+        return [(it["path"], it["change"], *it.get("what", [])) for it in found["changes"]], found[
+            "truncated"
+        ]
 
     expected = [
         ("/w/edited", "modified", "content"),
@@ -111,6 +121,8 @@ def test_a_retry_makes_nothing_twice_wherever_the_server_died(shared_node, fallb
             node.start()
             assert calls() == first
         assert {it["sandboxID"] for it in node.json("aenv", "list")} == {made} | children
-        assert [it["snapshotID"] for it in node.json("aenv", "snapshot", "list", "--sandbox", made)] == [snapshot]
+        assert [it["snapshotID"] for it in node.json("aenv", "snapshot", "list", "--sandbox", made)] == [
+            snapshot
+        ]
         assert "different request" in node.refuses("aenv", "fork", made, "--idempotency-key", "b")
         node.run("aenv", "snapshot", "delete", snapshot)

@@ -47,7 +47,9 @@ class Client:
 
     def api(self, method, path, body=None, also=()):
         headers = {"X-API-Key": KEY, "Idempotency-Key": str(uuid.uuid4())}
-        return self.persist(lambda: self.send(method, path, also, json=body, headers=headers), f"{method} {path}")
+        return self.persist(
+            lambda: self.send(method, path, also, json=body, headers=headers), f"{method} {path}"
+        )
 
     @staticmethod
     def to_envd(member):
@@ -57,7 +59,9 @@ class Client:
         headers = self.to_envd(member) | {"Content-Type": "application/octet-stream"}
 
         def attempt():
-            response = self.send("POST", "/files", [500, 507], params={"path": path}, content=content, headers=headers)
+            response = self.send(
+                "POST", "/files", [500, 507], params={"path": path}, content=content, headers=headers
+            )
             assert not response or response.is_success, f"the guest saw an error: {response.text}"
             return response
 
@@ -69,7 +73,9 @@ class Client:
         request = b"\0" + len(message).to_bytes(4, "big") + message
 
         def attempt():
-            response = self.send("POST", "/process.Process/Start", content=request, headers=self.to_envd(member))
+            response = self.send(
+                "POST", "/process.Process/Start", content=request, headers=self.to_envd(member)
+            )
             body, output, status = response.content if response else b"", b"", None
             while body:
                 end = 5 + int.from_bytes(body[1:5], "big")

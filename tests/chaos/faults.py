@@ -24,8 +24,18 @@ class Injector:
         if not self.deck:
             self.deck = [self.kill_server, self.kill_blockd, self.kill_vmm, self.fill_disk, self.break_store]
             if self.done:
-                self.deck += [self.kill_server, self.kill_blockd, self.upgrade_blockd, self.kill_both, self.break_store]
-                self.deck += [self.break_store, self.kill_in_outage, self.random.choice([self.hang_vmm, self.long_outage])]
+                self.deck += [
+                    self.kill_server,
+                    self.kill_blockd,
+                    self.upgrade_blockd,
+                    self.kill_both,
+                    self.break_store,
+                ]
+                self.deck += [
+                    self.break_store,
+                    self.kill_in_outage,
+                    self.random.choice([self.hang_vmm, self.long_outage]),
+                ]
             self.random.shuffle(self.deck)
         fault = self.deck.pop()
         print(time.strftime("%X"), fault.__name__, flush=True)
@@ -47,7 +57,7 @@ class Injector:
     def linger(self, most):
         time.sleep(self.random.uniform(0.2, most))
 
-    def signal(self, number, pids):
+    def send(self, number, pids):
         with contextlib.suppress(ProcessLookupError, IndexError):
             os.kill(self.random.choice(sorted(pids)), number)
 
@@ -57,7 +67,7 @@ class Injector:
         self.node.start()
 
     def kill_blockd(self, number=signal.SIGKILL):
-        self.signal(number, [pid for pid, name in self.node.processes().items() if name == "aenv-blockd"])
+        self.send(number, [pid for pid, name in self.node.processes().items() if name == "aenv-blockd"])
 
     def upgrade_blockd(self):
         self.kill_blockd(signal.SIGTERM)
@@ -70,7 +80,7 @@ class Injector:
 
     def kill_vmm(self, number=signal.SIGKILL):
         self.vmms_hit += 1
-        self.signal(number, self.node.vmms())
+        self.send(number, self.node.vmms())
 
     def hang_vmm(self):
         self.kill_vmm(signal.SIGSTOP)

@@ -28,7 +28,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             real.request(self.command, self.path, body, dict(self.headers))
             response = real.getresponse()
             content = bytearray(response.read())
-        headers = [it for it in response.getheaders() if it[0].lower() not in ["transfer-encoding", "connection"]]
+        headers = [
+            it for it in response.getheaders() if it[0].lower() not in ["transfer-encoding", "connection"]
+        ]
         if response.getheader("Content-Length") is None:
             headers.append(("Content-Length", str(len(content))))
         # A listing has no checksum, and is the one answer that aenv must trust.

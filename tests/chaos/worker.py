@@ -37,7 +37,9 @@ class Worker:
     def step(self):
         actions = {self.write: 8, self.patch: 3, self.check: 3, self.snapshot: 3, self.pause: 4}
         actions |= {self.rollback: 1, self.fork: 1, self.start: 1, self.delete: 1}
-        [action] = self.random.choices(list(actions), list(actions.values())) if self.members else [self.start]
+        [action] = (
+            self.random.choices(list(actions), list(actions.values())) if self.members else [self.start]
+        )
         self.attend(action, self.random.choice(self.members or [None]))
 
     def attend(self, action, member):
@@ -67,7 +69,9 @@ class Worker:
     def check(self, member):
         self.wake(member)
         # From the disk itself, and not from the guest's cache of it.
-        reads = [f"[ ! -e {path} ] || dd if={path} iflag=direct bs=1M status=none | md5sum" for path in ON_DISK]
+        reads = [
+            f"[ ! -e {path} ] || dd if={path} iflag=direct bs=1M status=none | md5sum" for path in ON_DISK
+        ]
         reads += [f"[ ! -e {path} ] || md5sum <{path}" for path in IN_MEMORY]
         found = self.client.run(member, "; ".join(reads)).split()[::2]
         held = [member.files[path] for path in ON_DISK + IN_MEMORY if path in member.files]
@@ -75,7 +79,10 @@ class Worker:
 
     def write(self, member):
         self.wake(member)
-        path, content = self.random.choice(ON_DISK + IN_MEMORY), self.random.randbytes(self.random.randrange(1, 300_000))
+        path, content = (
+            self.random.choice(ON_DISK + IN_MEMORY),
+            self.random.randbytes(self.random.randrange(1, 300_000)),
+        )
         self.client.write(member, path, content)
         member.files[path] = content
 
@@ -127,7 +134,9 @@ class Worker:
         self.add(self.client.api("POST", "/sandboxes", body).json(), self.snapshots.get(template, {}), [])
 
     def add(self, described, files, past):
-        self.members.append(Member(described["sandboxID"], described["envdAccessToken"], dict(files), list(past)))
+        self.members.append(
+            Member(described["sandboxID"], described["envdAccessToken"], dict(files), list(past))
+        )
         self.attend(self.check, self.members[-1])
         if len(self.members) > MOST_SANDBOXES:
             self.attend(self.kill, self.random.choice(self.members))
@@ -158,7 +167,9 @@ class Worker:
         # A sandbox can end between its snapshot and the answer.
         ended, snapshots = {end["sandboxID"] for end in self.ends}, listed("/snapshots")
         assert {it["snapshotID"] for it in snapshots} >= set(self.snapshots)
-        assert [it for it in snapshots if it["snapshotID"] not in self.snapshots and it["sandboxID"] not in ended] == []
+        assert [
+            it for it in snapshots if it["snapshotID"] not in self.snapshots and it["sandboxID"] not in ended
+        ] == []
         for snapshot in self.snapshots:
             self.start(None, snapshot)
         assert len(ended) == len(self.ends), "a sandbox ended with no fault"

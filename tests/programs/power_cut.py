@@ -68,7 +68,9 @@ def after(node):
             ("paused", snapshot),
         ]
         survivors = [durable, synced] + [running] * (outcome["state"] == "paused")
-        for sandbox in [Sandbox.create(snapshot, **PATIENT)] + [Sandbox.connect(it, **PATIENT) for it in survivors]:
+        for sandbox in [Sandbox.create(snapshot, **PATIENT)] + [
+            Sandbox.connect(it, **PATIENT) for it in survivors
+        ]:
             assert sandbox.files.read("/dev/shm/kept") == "in memory"
             sandbox.kill()
         node.run("aenv-image", "fsck", "--deep")

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, Sandbox};
 use crate::terminal::Size;
+use crate::text::printable;
 
 const ENVD_PORT: &str = "49983";
 const FRAME_HEADER: usize = 5;
@@ -172,13 +173,4 @@ impl Events {
         }
         Ok(())
     }
-}
-
-/// A guest's text, with escapes in place of all that a terminal would not simply show.
-pub fn printable(text: &str) -> String {
-    let show = |c: char| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    };
-    text.chars().map(show).collect()
 }

@@ -12,8 +12,9 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::{Api, Sandbox, status_of};
-use crate::envd::{End, Event, Events, Process, printable};
+use crate::envd::{End, Event, Events, Process};
 use crate::terminal::{self, Mode, Size};
+use crate::text::printable;
 
 /// How long to try to end the remote process when we are told to stop.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(3);

@@ -9,3 +9,11 @@ pub fn printable(text: &str) -> String {
 pub fn printable_lines(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_text_can_steer_a_terminal_or_split_a_row() {
+        assert_eq!(super::printable("é\x1b[2J\t\n\u{9b}\u{202e}\\"), r"é\u{1b}[2J\t\n\u{9b}\u{202e}\");
+    }
+}
