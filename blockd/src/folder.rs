@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use aenv_settings::Home;
@@ -19,6 +20,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(20);
 pub struct Folder {
     path: PathBuf,
     _lock: File,
+    is_synced: AtomicBool,
 }
 
 impl Folder {
@@ -33,7 +35,7 @@ impl Folder {
         let deadline = tokio::time::Instant::now() + LOCK_WAIT;
         loop {
             match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, _lock: lock }),
+                Ok(()) => return Ok(Self { path, _lock: lock, is_synced: false.into() }),
                 Err(TryLockError::Error(error)) => return Err(Error::file(path)(error)),
                 Err(_) if tokio::time::Instant::now() > deadline => return Err(Error::Locked(path)),
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -90,6 +92,15 @@ impl Folder {
     pub fn ublk_tag(&self) -> u64 {
         let hash = blake3::hash(self.path.as_os_str().as_bytes());
         u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
+    }
+
+    /// Waits until the folder and the folders in it are on the disk, without which nothing in them is.
+    pub fn sync_layout(&self) -> Result<()> {
+        if !self.is_synced.load(Relaxed) {
+            self.path.ancestors().take(2).try_for_each(sync)?;
+            self.is_synced.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     pub fn clear_attachments(&self) -> Result<()> {

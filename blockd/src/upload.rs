@@ -103,6 +103,7 @@ impl Daemon {
         if captured.released.is_cancelled() {
             return Ok(());
         }
+        self.folder.sync_layout()?;
         for path in [self.kept_path(captured.label.id), self.folder.kept(), record] {
             folder::sync(&path)?;
         }

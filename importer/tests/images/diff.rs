@@ -105,8 +105,9 @@ fn a_block_that_changed_behind_its_inodes_back_is_found_without_reading_the_rest
     assert!(fetched < 2 << 20, "{fetched}");
 
     // The same through the journal, where no index shows it.
-    let bmap = run(system_tool("debugfs").args(["-R", "bmap other 9"]).arg(rig.checked_top(&old)));
-    let script = format!("jo\njw -b {} data\njc\n", bmap.trim());
+    let raw = rig.checked_top(&old);
+    let block = run(system_tool("debugfs").args(["-R", "bmap other 9"]).arg(&raw));
+    let script = format!("jo\njw -b {} data\njc\n", block.trim().parse::<u32>().unwrap());
     let same = edited(&rig, &old, &script, &noise(2, 12 << 20)[9 * 4096..][..4096]);
     assert!(changes(&rig, &old, &same).is_empty());
     let new = edited(&rig, &old, &script, &[7; 4096]);
@@ -135,7 +136,7 @@ fn a_hostile_disk_is_an_error_that_names_its_side_and_path() {
         ("sif d/a block[5] 4000000000", r#""/d/a" on the new disk: the filesystem is damaged: bad map"#),
         ("sif d size 0x10000000000", "512 MiB of directories"),
         ("sif <2> mode 0100644", "bad root directory"),
-        ("ssv magic 0", "does not hold an ext4 filesystem"),
+        ("zap_block 0", "does not hold an ext4 filesystem"),
     ] {
         let message = describe(&rig.diff(&old, &edited(&rig, &old, script, &[]), "/", 9).expect_err(script));
         assert!(message.contains(cause), "{message}");
