@@ -332,7 +332,9 @@ def test_on_a_disk_with_no_byte_left_a_refusal_says_so_and_leaves_nothing(node, 
     assert write(device, data).wait() == 0
     eventually(lambda: len(list((blockd.folder / "records").glob("*"))) == 2, "its records are kept")
     blockd.call("evict_all")
-    assert subprocess.run(["cp", "--sparse=never", "/dev/zero", small_home / "ballast"], check=False).returncode
+    assert subprocess.run(
+        ["cp", "--sparse=never", "/dev/zero", small_home / "ballast"], check=False
+    ).returncode
 
     # A page more each time, so that each of a capture's writes is the one that fails.
     refusals, snapshot = 0, None

@@ -101,7 +101,12 @@ fn crashes(points: &[Point], seeds: u64) -> Vec<Crash> {
     for (number, Point { call, files, promises }) in points.iter().enumerate() {
         let only_synced = files.after_power_cut(&mut || false);
         synced.extend(only_synced.keys().filter_map(|path| {
-            path.strip_prefix("blockd/captures").ok()?.to_str()?.strip_suffix(".synced")?.parse::<SnapshotId>().ok()
+            path.strip_prefix("blockd/captures")
+                .ok()?
+                .to_str()?
+                .strip_suffix(".synced")?
+                .parse::<SnapshotId>()
+                .ok()
         }));
         let mut images: Vec<(String, Image, bool)> = vec![("death".into(), files.now(), false)];
         let half_written = points.get(number + 1).and_then(|next| files.halfway_to(&next.files));
