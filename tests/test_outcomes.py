@@ -31,7 +31,9 @@ def test_each_end_has_its_reason_and_outlasts_the_server(node):
         child.commands.run(f"sleep 1; {script}", user="root", background=True, **PATIENT)
         return child
 
-    os.kill(node.vmm_of(ends_as("vmm_crash").sandbox_id), signal.SIGSTOP)
+    hung = ends_as("vmm_crash").sandbox_id
+    os.kill(node.vmm_of(hung), signal.SIGSTOP)
+    assert node.outcome(hung)["vmmUnresponsive"]
     ends_as("guest_panic", sysrq("c"))
     ends_as(
         "guest_out_of_memory", "echo 2 >/proc/sys/vm/panic_on_oom; python3 -c 'bytearray(1) * (950 << 20)'"
@@ -40,19 +42,21 @@ def test_each_end_has_its_reason_and_outlasts_the_server(node):
         ends_as(
             "guest_shutdown", f"python3 -c 'import ctypes; ctypes.CDLL(None).reboot({halt_or_power_off})'"
         )
-    ends_as("guest_shutdown", sysrq("b"))
+    ends_as("guest_shutdown", f"echo qemu: terminating on signal 15 >/dev/console; sleep 1; {sysrq('b')}")
     ends_as("timeout").set_timeout(1)
     liar = ends_as("vmm_crash")
     liar.commands.run(lie, user="root", **PATIENT)
     snapshots = [liar.create_snapshot(request_timeout=900).snapshot_id for _ in range(2)]
-    os.kill(node.vmm_of(liar.sandbox_id), signal.SIGKILL)
+    os.kill(node.vmm_of(liar.sandbox_id), signal.SIGTERM)
     for sandbox_id, reason in expected.items():
         outcome = node.await_end(sandbox_id)
         assert outcome["reason"] == reason, outcome["message"]
 
     running = node.outcome(parent.sandbox_id)
     assert (running["state"], running["reason"], running["platformFault"]) == ("running", None, False)
+    os.kill(node.vmm_of(parent.sandbox_id), signal.SIGSTOP)
     parent.kill()
+    assert node.outcome(parent.sandbox_id)["vmmUnresponsive"]
     expected[parent.sandbox_id] = "killed"
     node.kill_server()
     node.start()

@@ -230,3 +230,4 @@ def test_an_orderly_shutdown_pauses_every_sandbox(node, by):
     assert sandbox.get_info().state == SandboxState.PAUSED
     assert sandbox.connect(**PATIENT).files.read("/dev/shm/kept") == "in memory"
     sandbox.kill()
+    assert node.outcome(sandbox.sandbox_id)["pausedByNode"]

@@ -15,7 +15,7 @@ use crate::daemon::Daemon;
 use crate::error::blocking;
 
 const ROUND: Duration = Duration::from_secs(5);
-/// Zeros are looked for in pieces of this size, which is twice the kernel's read-ahead.
+/// Zeros are looked for in pieces of this size.
 const ZERO_STRIDE: u64 = 256 << 10;
 
 impl Daemon {

@@ -1,9 +1,9 @@
 //! Values by key, which outlast a restart and are forgotten after a time.
 //!
-//! They are all in memory, and are appended to numbered files, unsynced, each after its length in four bytes. A file
+//! They are all in memory, and are appended to numbered files, each after its length in four bytes. A file
 //! is read up to its first damaged entry. So that none follows one, each start and each failed write begins a new file.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -21,6 +21,7 @@ use crate::records;
 /// Past this, the oldest entries go before their time.
 const MOST_BYTES: usize = 128 << 20;
 const FILE_BYTES: usize = 4 << 20;
+const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Entry<T> {
@@ -50,6 +51,9 @@ struct State<T> {
     files: VecDeque<u64>,
     /// With how much it holds.
     open: Option<(File, usize)>,
+    /// How many of the latest entries are in no file.
+    unwritten: usize,
+    unsynced: HashSet<u64>,
 }
 
 impl<T: Serialize + DeserializeOwned> Ledger<T> {
@@ -59,9 +63,16 @@ impl<T: Serialize + DeserializeOwned> Ledger<T> {
         let mut files: Vec<u64> =
             names.iter().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
         files.sort_unstable();
-        let (by_key, oldest_first) = Default::default();
-        let mut state =
-            State { by_key, oldest_first, bytes: 0, files: files.iter().copied().collect(), open: None };
+        let (by_key, oldest_first, unsynced) = Default::default();
+        let mut state = State {
+            by_key,
+            oldest_first,
+            bytes: 0,
+            files: files.iter().copied().collect(),
+            open: None,
+            unwritten: 0,
+            unsynced,
+        };
         state.begin_file();
         for file in files {
             let whole = fs::read(folder.join(file.to_string()))?;
@@ -79,28 +90,50 @@ impl<T: Serialize + DeserializeOwned> Ledger<T> {
         Ok(Self { folder, format, keep, state: state.into() })
     }
 
-    /// If the disk does not take it, it lasts until the server ends.
+    /// If the disk does not take it now, that is tried again with the next, and by [`Self::sync`].
     pub fn put(&self, key: &str, value: T) {
         let entry = Entry { key: key.into(), at: Timestamp::now(), value: Arc::new(value) };
-        let (sealed, mut state) = (self.format.seal_json(&entry), self.current());
-        let file = *state.files.back().expect("one is always begun");
-        let append = || {
-            let (mut open, length) = match state.open.take() {
-                Some(open) => open,
-                None => (File::create(self.folder.join(file.to_string()))?, 0),
-            };
-            open.write_all(&[&(sealed.len() as u32).to_le_bytes()[..], &sealed].concat())?;
-            io::Result::Ok((open, length + sealed.len()))
+        let (bytes, mut state) = (self.format.seal_json(&entry).len(), self.current());
+        let file = state.file();
+        state.add(Kept { entry, file, bytes });
+        state.unwritten += 1;
+        self.write(&mut state);
+    }
+
+    /// Brings all that has been put to the disk, if that has room. It blocks.
+    pub fn sync(&self) {
+        let unsynced = {
+            let mut state = self.current();
+            self.write(&mut state);
+            std::mem::take(&mut state.unsynced)
         };
-        match { append }() {
-            Ok((open, length)) if length < FILE_BYTES => state.open = Some((open, length)),
-            Ok(_) => state.begin_file(),
-            Err(error) => {
-                tracing::warn!(%error, "{} will not outlast the server", self.format.name);
-                state.begin_file();
+        unsynced.into_iter().for_each(|file| _ = records::sync(&self.folder.join(file.to_string())));
+    }
+
+    fn write(&self, state: &mut State<T>) {
+        state.unwritten = state.unwritten.min(state.oldest_first.len());
+        while state.unwritten > 0 {
+            let (file, position) = (state.file(), state.oldest_first.len() - state.unwritten);
+            let (path, sealed) = (
+                self.folder.join(file.to_string()),
+                self.format.seal_json(&state.oldest_first[position].entry),
+            );
+            let opened = state.open.take().map_or_else(|| File::create(&path).map(|new| (new, 0)), Ok);
+            let Ok((mut open, length)) = opened else { return };
+            if open.write_all(&[&(sealed.len() as u32).to_le_bytes()[..], &sealed].concat()).is_err() {
+                // One with no whole entry can be begun again.
+                return if length > 0 {
+                    state.begin_file()
+                };
+            }
+            state.oldest_first[position].file = file;
+            state.unwritten -= 1;
+            state.unsynced.insert(file);
+            match length + sealed.len() {
+                length if length < FILE_BYTES => state.open = Some((open, length)),
+                _ => state.begin_file(),
             }
         }
-        state.add(Kept { entry, file, bytes: sealed.len() });
     }
 
     pub fn get(&self, key: &str) -> Option<Arc<T>> {
@@ -139,8 +172,20 @@ impl<T> State<T> {
         self.oldest_first.push_back(kept);
     }
 
+    fn file(&self) -> u64 {
+        *self.files.back().expect("one is always begun")
+    }
+
     fn begin_file(&mut self) {
         self.files.push_back(self.files.back().map_or(0, |last| last + 1));
+    }
+}
+
+/// Calls `sync` every few seconds, for as long as the server runs.
+pub async fn keep_synced(sync: impl Fn() + Clone + Send + 'static) {
+    loop {
+        tokio::time::sleep(SYNC_INTERVAL).await;
+        _ = tokio::task::spawn_blocking(sync.clone()).await;
     }
 }
 
@@ -173,6 +218,19 @@ mod tests {
             let found = open();
             assert_eq!((found.get("a").map(|it| *it), *found.get("b").unwrap()), (expected, length as u32));
         }
+    }
+
+    #[test]
+    fn what_the_disk_refused_is_written_later() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("ledger");
+        let ledger = Ledger::<u32>::open(folder.clone(), TEST, DAY).unwrap();
+        fs::remove_dir(&folder).unwrap();
+        ledger.put("a", 1);
+        ledger.put("b", 2);
+        fs::create_dir(&folder).unwrap();
+        ledger.sync();
+        assert_eq!(Ledger::<u32>::open(folder, TEST, DAY).unwrap().filter(|_| true).len(), 2);
     }
 
     #[test]

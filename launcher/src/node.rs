@@ -10,7 +10,7 @@ use aenv_registry_cache::{Catalogue, Holder, SnapshotId, describe};
 use aenv_settings::{Containment, ServerSettings};
 use aenv_vmm::{Shape, SlotPool, Vmm};
 use parking_lot::Mutex;
-use tokio::sync::{OnceCell, RwLock, RwLockReadGuard, Semaphore, watch};
+use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock, Semaphore, watch};
 
 use crate::error::{Error, Result};
 use crate::host::GuestImage;
@@ -22,6 +22,9 @@ use crate::sandbox::deeds::Deeds;
 const STARTS_PER_CORE: usize = 4;
 /// For what only adds to a report. It is long enough for blockd to restart.
 const BLOCKD_PATIENCE: Duration = Duration::from_secs(10);
+
+/// While it is held, the node does not begin to shut down.
+pub type Pass = OwnedRwLockReadGuard<bool>;
 
 /// What this host runs VMs with.
 pub struct Means {
@@ -47,7 +50,7 @@ pub struct Node {
     pub start_limit: Duration,
     pub containment: Containment,
     /// Whether VMs may start. Each holds it while it does.
-    door: RwLock<bool>,
+    door: Arc<RwLock<bool>>,
     faults: watch::Receiver<Vec<Fault>>,
 }
 
@@ -77,13 +80,13 @@ impl Node {
             wakes: Semaphore::new(cores * STARTS_PER_CORE),
             start_limit: settings.start_limit,
             containment: settings.containment,
-            door: true.into(),
+            door: Arc::new(true.into()),
             faults,
         }
     }
 
-    pub async fn pass_door(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        Some(self.door.read().await).filter(|is_open| **is_open).ok_or(Error::ShuttingDown)
+    pub async fn pass_door(&self) -> Result<Pass> {
+        Some(self.door.clone().read_owned().await).filter(|is_open| **is_open).ok_or(Error::ShuttingDown)
     }
 
     /// Waits for the VMs that are starting, and lets no other.

@@ -28,6 +28,9 @@ const MAX_TRANSFER: usize = 1 << 20;
 /// The kernel's default of 12 would make every guest's read-ahead wait behind a few misses. This is several
 /// times what the queues of one guest's disks hold.
 const MAX_BACKGROUND: u16 = 8192;
+/// What the kernel reads around a fault on a memory file. A guest's pages are scattered, so most of its usual 128 KiB
+/// would be fetched, copied and cached for nothing.
+const READ_AROUND: u32 = 32 << 10;
 /// Busy guests may never let the queue run empty.
 const MAX_BACKLOG_TIME: Duration = Duration::from_secs(1);
 /// A device's size never changes.
@@ -239,7 +242,7 @@ fn init(offered: InitIn) -> InitOut {
     InitOut {
         major: 7,
         minor: PROTOCOL_MINOR,
-        max_readahead: offered.max_readahead,
+        max_readahead: offered.max_readahead.min(READ_AROUND),
         flags: offered.flags & wanted.bits() as u32,
         max_background: MAX_BACKGROUND,
         congestion_threshold: MAX_BACKGROUND,

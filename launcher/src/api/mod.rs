@@ -111,6 +111,11 @@ pub fn router(
         diffs: Semaphore::new(diff::CONCURRENT_DIFFS),
         warms: Arc::new(Semaphore::new(cache::CONCURRENT_WARMS)),
     });
+    let kept = api.clone();
+    tokio::spawn(crate::ledger::keep_synced(move || {
+        kept.sandboxes.outcomes.sync();
+        kept.repeats.sync();
+    }));
     let (keyed, keyed_paths) = keyed_routes().split_for_parts();
     let (open, open_paths) = templates::open_routes().routes(routes!(health)).split_for_parts();
     let document = axum::Json(openapi::document(&keyed_paths, &open_paths));

@@ -18,7 +18,7 @@ use super::error::ApiError;
 use super::list::{parse_metadata, parse_token};
 use super::requests::{PAGE_SIZE, within};
 use super::responses::{state_name, whole_milliseconds};
-use crate::sandbox::{Outcome, Record};
+use crate::sandbox::{Outcome, View};
 
 /// The reason must be had while the store is down, which may be the reason.
 const STORE_PATIENCE: Duration = Duration::from_secs(3);
@@ -43,6 +43,10 @@ pub struct Described {
     ended_at: Option<Timestamp>,
     /// How long its guest has waited for storage, in all.
     storage_stall_ms: u64,
+    /// Whether the node's shutdown has paused it, which cuts off its commands' streams.
+    paused_by_node: bool,
+    /// Whether its VMM gives no answer now, or gave none when the sandbox was killed or timed out.
+    vmm_unresponsive: bool,
     /// Its latest snapshot that still exists. Left out if the store does not answer.
     #[serde(rename = "lastSnapshotID", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
@@ -63,7 +67,7 @@ pub struct Filter {
 #[utoipa::path(get, path = "/sandboxes/{id}/outcome", responses((status = 200, description = "It is known", body = Described)))]
 pub async fn info(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Result<Json<Described>, ApiError> {
     Ok(Json(match api.sandboxes.find_current(&id).await {
-        Ok(sandbox) => of_living(&api, &sandbox.view().record).await,
+        Ok(sandbox) => of_living(&api, &sandbox.view()).await,
         Err(error) => of_ended(&api, &*api.sandboxes.outcomes.get(&id).ok_or(error)?).await,
     }))
 }
@@ -87,7 +91,7 @@ pub async fn list(
             && filter.platform_fault.is_none_or(|wanted| it.reason.is_platform_fault() == wanted)
             && metadata.iter().all(|(key, value)| it.metadata.get(key) == Some(value))
     });
-    // One that had moved may be back.
+    // One that had moved, or lost its record, may be back.
     rest.retain(|it| !api.sandboxes.has(&it.id));
     rest.sort_unstable_by(|a, b| place(a).cmp(&place(b)));
     let token =
@@ -96,7 +100,8 @@ pub async fn list(
     Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page)))
 }
 
-async fn of_living(api: &Api, record: &Record) -> Described {
+async fn of_living(api: &Api, view: &View) -> Described {
+    let record = &view.record;
     Described {
         sandbox_id: record.id.clone(),
         state: state_name(record),
@@ -106,6 +111,8 @@ async fn of_living(api: &Api, record: &Record) -> Described {
         started_at: Some(whole_milliseconds(record.started_at)),
         ended_at: None,
         storage_stall_ms: api.sandboxes.stalled_ms(record).await,
+        paused_by_node: record.was_paused_by_node,
+        vmm_unresponsive: view.is_vmm_unresponsive().await,
         last_snapshot_id: last_snapshot(api, &record.id).await,
         metadata: record.spec.terms.metadata.clone(),
     }
@@ -121,6 +128,8 @@ async fn of_ended(api: &Api, outcome: &Outcome) -> Described {
         started_at: outcome.started_at.map(whole_milliseconds),
         ended_at: Some(whole_milliseconds(outcome.ended_at)),
         storage_stall_ms: outcome.stalled_ms,
+        paused_by_node: outcome.was_paused_by_node,
+        vmm_unresponsive: outcome.was_unresponsive,
         last_snapshot_id: last_snapshot(api, &outcome.id).await,
         metadata: outcome.metadata.clone(),
     }

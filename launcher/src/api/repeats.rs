@@ -64,6 +64,11 @@ impl Repeats {
         Ok(Self { answers: Ledger::open(folder, ANSWER, keep)?, under_way: Mutex::default() })
     }
 
+    /// It blocks.
+    pub fn sync(&self) {
+        self.answers.sync();
+    }
+
     fn turn(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut under_way = self.under_way.lock();
         under_way.retain(|_, turn| turn.strong_count() > 0);

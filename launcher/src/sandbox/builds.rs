@@ -134,7 +134,7 @@ impl Host for BuildHost {
             root_limit_bytes: config.disk_limit,
             ..Init::default()
         };
-        let machine = Machine::restore(
+        let (machine, _) = Machine::restore(
             node,
             &origin,
             &init,

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_blockd_client::{Refusal, RefusalKind};
-use aenv_registry_cache::format::Format;
-use aenv_registry_cache::{Checkpoint, Name, SnapshotId, describe};
+use aenv_registry_cache::format::{Format, FormatError};
+use aenv_registry_cache::{Catalogue, Checkpoint, Name, Snapshot, SnapshotId, describe};
 use futures::future::{self, OptionFuture};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use jiff::Timestamp;
@@ -165,18 +165,21 @@ impl Checkpoints {
             let sandbox = place.split('/').next().unwrap_or_default().to_owned();
             latest.take_if(|(other, _)| *other != sandbox);
             let decide = async move {
-                let is_wanted = |it: Checkpoint| wanted.has(&it);
-                Ok(wanted.metadata.is_empty()
-                    || catalogue.snapshot(id).await?.checkpoint.is_some_and(is_wanted))
+                let is_wanted = |it: Snapshot| it.checkpoint.is_some_and(|it| wanted.has(&it));
+                Ok(wanted.metadata.is_empty() || readable(catalogue, id).await?.is_none_or(is_wanted))
             };
             let (_, verdict) = latest.get_or_insert_with(|| (sandbox, decide.boxed().shared()));
             verdict.clone().map(move |verdict: aenv_registry_cache::Result<bool>| Ok(verdict?.then_some(id)))
         });
-        let ids =
-            verdicts.try_buffered(LOOK_AHEAD).try_filter_map(future::ok).take(limit).map_err(Error::from);
-        let stored =
-            ids.map_ok(|id| async move { self.show_stored(catalogue.snapshot(id).await?.into()).await });
-        let stored: Vec<_> = stored.try_buffered(CONCURRENT_READS).try_collect().await?;
+        let ids = verdicts.try_buffered(LOOK_AHEAD).try_filter_map(future::ok).map_err(Error::from);
+        let stored = ids.map_ok(|id| async move {
+            let found = readable(catalogue, id)
+                .await?
+                .filter(|it| it.checkpoint.as_ref().is_some_and(|it| wanted.has(it)));
+            OptionFuture::from(found.map(|it| self.show_stored(it.into()))).await.transpose()
+        });
+        let stored = stored.try_buffered(CONCURRENT_READS.min(limit)).try_filter_map(future::ok);
+        let stored: Vec<_> = stored.take(limit).try_collect().await?;
 
         let mut all: Vec<_> =
             pending.into_iter().filter(|it| it.place().as_deref() > after).chain(stored).collect();
@@ -309,6 +312,18 @@ impl Checkpoints {
         }
         self.node.release(id).await;
         Ok(())
+    }
+}
+
+/// One damaged record, which `fsck` names, must not stop every listing.
+async fn readable(catalogue: &Catalogue, id: SnapshotId) -> aenv_registry_cache::Result<Option<Snapshot>> {
+    use aenv_registry_cache::Error::{Format, UnknownSnapshot};
+    match catalogue.snapshot(id).await {
+        Err(error @ (UnknownSnapshot(_) | Format { source: FormatError::Damaged(_), .. })) => {
+            tracing::warn!(%id, error = describe(&error), "a snapshot is left out of a listing");
+            Ok(None)
+        }
+        found => found.map(Some),
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_vmm::Guest;
+use futures::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Sandboxes;
@@ -39,6 +40,10 @@ impl View {
     /// What it holds of the host's memory.
     pub fn memory_use(&self) -> u64 {
         self.vm.as_ref().map_or(0, |it| it.vm.memory_use())
+    }
+
+    pub async fn is_vmm_unresponsive(&self) -> bool {
+        OptionFuture::from(self.vm.as_ref().map(|vm| vm.is_unresponsive())).await == Some(true)
     }
 
     /// Ends it by its process, without waiting for whatever step it is in.
@@ -87,6 +92,10 @@ impl Sandbox {
     /// Returns once the guest is frozen.
     pub async fn pause(&self, pause: Pause) -> Result<()> {
         self.ask(|reply| Command::Pause(pause, reply)).await
+    }
+
+    pub(super) async fn pause_for_shutdown(&self) -> Result<()> {
+        self.ask(Command::PauseForShutdown).await
     }
 
     /// Returns once its pause is captured and its VM has ended.

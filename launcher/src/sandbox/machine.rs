@@ -20,7 +20,7 @@ use super::site::{Site, clear};
 use super::watchdog::Watched;
 use super::{Allowance, Content, EndReason};
 use crate::error::{Error, Result};
-use crate::node::Node;
+use crate::node::{Node, Pass};
 
 /// A boot under emulation, on a busy host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(180);
@@ -93,12 +93,12 @@ impl Machine {
         allowance: Allowance,
         entry: Entry,
         permission: Option<oneshot::Receiver<()>>,
-    ) -> Result<Self> {
-        let (_is_open, allowance) = (node.pass_door().await?, allowance.on(&node.containment));
+    ) -> Result<(Self, Pass)> {
         let _turn_and_room = match entry {
             Entry::IfThereIsRoom => (node.starts.acquire().await, node.memory.admit().await?),
             Entry::Always => (node.wakes.acquire().await, node.memory.take()),
         };
+        let (pass, allowance) = (node.pass_door().await?, allowance.on(&node.containment));
         let site = Site::prepare(node, &init.sandbox_id, Some(origin), MemorySource::Snapshot(origin.memory))
             .await?;
         let launch = async {
@@ -134,7 +134,7 @@ impl Machine {
         let late = |_| Err(GuestError::TimedOut(node.start_limit).into());
         let launch = async { tokio::time::timeout(node.start_limit, launch).await.unwrap_or_else(late) };
         let launched = unless_faulted(node, &site.owner, launch).await;
-        Self::on_site(node, site, launched).await
+        Ok((Self::on_site(node, site, launched).await?, pass))
     }
 
     /// Takes back a VM that an earlier server left, frozen or running.

@@ -103,7 +103,7 @@ impl Sandboxes {
     /// One of this node's own, or a paused one that is on offer in the store.
     pub async fn find(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
         match self.get(id) {
-            Err(Error::NotFound { ended: None | Some(EndReason::Moved(_)), .. }) if is_id(id) => {}
+            Err(_) if is_id(id) && !self.outcomes.get(id).is_some_and(|it| it.is_final()) => {}
             found => return found,
         }
         match self.node.deeds.find(id).await? {
@@ -115,7 +115,11 @@ impl Sandboxes {
                 }
                 self.get(id)
             }
-            Err(None) => Err(Error::NotFound { id: id.into(), ended: None }),
+            Err(None) => {
+                let lost =
+                    self.outcomes.get(id).map(|it| it.reason.clone()).filter(|it| *it == EndReason::Lost);
+                Err(Error::NotFound { id: id.into(), ended: lost })
+            }
             Err(place) => Err(Error::NotFound { id: id.into(), ended: Some(EndReason::Moved(place)) }),
         }
     }
@@ -180,9 +184,9 @@ impl Sandboxes {
     }
 
     /// From here on it has ended, for the next server too. [`Self::bury`] must follow.
-    fn conclude(&self, record: &Record, reason: EndReason) {
-        tracing::info!(sandbox = record.id, ?reason, "ended");
-        self.outcomes.put(&record.id, Outcome::new(record, reason));
+    fn conclude(&self, record: &Record, outcome: Outcome) {
+        tracing::info!(sandbox = record.id, reason = ?outcome.reason, "ended");
+        self.outcomes.put(&record.id, outcome);
         let mut live = self.live.write();
         live.id_by_token.remove(&blake3::hash(record.token.as_bytes()));
         live.by_id.remove(&record.id);

@@ -95,6 +95,9 @@ pub struct Outcome {
     pub ended_at: Timestamp,
     pub metadata: BTreeMap<String, String>,
     pub stalled_ms: u64,
+    pub was_paused_by_node: bool,
+    /// Whether its VMM gave no answer when it was killed or timed out.
+    pub was_unresponsive: bool,
 }
 
 impl Outcome {
@@ -104,13 +107,28 @@ impl Outcome {
             started_at: Some(record.started_at),
             metadata: record.spec.terms.metadata.clone(),
             stalled_ms: record.stalled_ms,
+            was_paused_by_node: record.was_paused_by_node,
             ..Self::without_record(&record.id)
         }
     }
 
     pub fn without_record(id: &str) -> Self {
         let (reason, metadata) = (EndReason::Lost, BTreeMap::new());
-        Self { id: id.into(), reason, started_at: None, ended_at: Timestamp::now(), metadata, stalled_ms: 0 }
+        Self {
+            id: id.into(),
+            reason,
+            started_at: None,
+            ended_at: Timestamp::now(),
+            metadata,
+            stalled_ms: 0,
+            was_paused_by_node: false,
+            was_unresponsive: false,
+        }
+    }
+
+    /// If not, this node only knows that it no longer has the sandbox, and the store may offer it.
+    pub fn is_final(&self) -> bool {
+        self.started_at.is_some() && !matches!(self.reason, EndReason::Moved(_))
     }
 }
 
@@ -127,7 +145,8 @@ mod tests {
         for reason in plain.split(' ').map(|it| format!("{it:?}")).chain(detailed) {
             let rest =
                 r#""started_at":null,"ended_at":"2026-01-01T00:00:00Z","metadata":{"a":"b"},"stalled_ms":3"#;
-            let body = format!(r#"{{"id":"i","reason":{reason},{rest}}}"#);
+            let flags = r#""was_paused_by_node":true,"was_unresponsive":false"#;
+            let body = format!(r#"{{"id":"i","reason":{reason},{rest},{flags}}}"#);
             let bytes = OUTCOME.seal_json(&serde_json::from_str::<Outcome>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVENDS\x01\0\0\0", body.as_bytes()].concat());
         }

@@ -34,6 +34,12 @@ pub struct Record {
     pub publication: Publication,
     /// The boot of the node in which this was written.
     pub boot: String,
+    /// The one in which its capture was made.
+    #[serde(default)]
+    pub captured_in: String,
+    /// Whether the node's shutdown has ever paused it.
+    #[serde(default)]
+    pub was_paused_by_node: bool,
     /// How long its earlier VMs waited for storage.
     #[serde(default)]
     pub stalled_ms: u64,
@@ -190,6 +196,8 @@ impl Record {
             state: State::Running(placement),
             publication: Publication::None,
             boot: String::new(),
+            captured_in: String::new(),
+            was_paused_by_node: false,
             stalled_ms: 0,
             may_have_run: false,
             marked_snapshots: Vec::new(),
@@ -255,7 +263,8 @@ mod tests {
             (format!(r#"{{"paused":{{{since}}}}}"#), "offered"),
         ] {
             let marked = format!(r#""marked_snapshots":[["m","{}"]]"#, "03".repeat(16));
-            let end = format!(r#""boot":"b","stalled_ms":4,"may_have_run":true,{marked}"#);
+            let boots = r#""boot":"b","captured_in":"a","was_paused_by_node":true"#;
+            let end = format!(r#"{boots},"stalled_ms":4,"may_have_run":true,{marked}"#);
             let body = format!(r#"{start}{state},"publication":"{publication}",{end}}}"#);
             let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());

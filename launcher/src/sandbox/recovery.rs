@@ -57,8 +57,7 @@ impl Sandboxes {
             }
         }
         for mut record in found {
-            // A sandbox that had moved may have come back.
-            if all.outcomes.get(&record.id).is_some_and(|it| !matches!(it.reason, EndReason::Moved(_))) {
+            if all.outcomes.get(&record.id).is_some_and(|it| it.is_final()) {
                 // Its end was under way, so its deed had been claimed.
                 if record.publication.is_on_offer() {
                     record.publication = Publication::Held;
@@ -72,7 +71,7 @@ impl Sandboxes {
                 None => may_have_run && record.boot != all.node.deeds.boot(),
             };
             if is_lost {
-                all.conclude(&record, EndReason::Lost);
+                all.conclude(&record, Outcome::new(&record, EndReason::Lost));
                 all.bury(&record).await;
                 continue;
             }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use aenv_registry_cache::describe;
 use futures::{StreamExt, stream};
 
-use super::{Content, Pause, Sandboxes};
-use crate::error::{Error, Result};
+use super::Sandboxes;
+use crate::error::Error;
 
 const CONCURRENT_PAUSES: usize = 16;
 
@@ -24,7 +24,8 @@ impl Sandboxes {
         self.node.close_door().await;
         let ids: Vec<_> = self.list().iter().map(|view| view.record.id.clone()).collect();
         // All are captured before any upload is waited for, since the host may not wait long.
-        let pauses = stream::iter(ids).map(async |id| (self.pause_to_keep(&id).await, id));
+        let pauses =
+            stream::iter(ids).map(async |id| (async { self.get(&id)?.pause_for_shutdown().await }.await, id));
         let paused: Vec<_> = pauses.buffer_unordered(CONCURRENT_PAUSES).collect().await;
         let mut tally = Tally::default();
         for (outcome, id) in paused {
@@ -45,18 +46,8 @@ impl Sandboxes {
             }
         }
         self.checkpoints.publish_all().await;
+        self.outcomes.sync();
         tally
-    }
-
-    async fn pause_to_keep(&self, id: &str) -> Result<()> {
-        let sandbox = self.get(id)?;
-        match sandbox.pause(Pause { content: Content::Full, require_healthy: false }).await {
-            Ok(()) => sandbox.await_captured().await,
-            // Waiting for the capture also asks the store, which need not answer.
-            Err(Error::Paused(_)) if sandbox.view().record.state.placement().is_none() => Ok(()),
-            Err(Error::Paused(_)) => sandbox.await_captured().await,
-            failed => failed,
-        }
     }
 }
 

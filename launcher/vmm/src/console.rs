@@ -1,21 +1,24 @@
 //! The output of a VMM and of its guest's serial port, of which only the end is kept.
 //!
-//! It goes to a named pipe, since a guest could fill any file. The VMM holds the pipe open for reading too and
+//! It goes to named pipes, since a guest could fill any file. The VMM holds each open for reading too and
 //! never waits for it, so while there is no server it is neither signalled nor stopped, and only loses output.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use nix::sys::stat::Mode;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::exit::LastWords;
+use crate::exit::{Exit, LastWords};
 
 const PIPE: &str = "console";
+/// For the VMM's standard error, to which a guest can write nothing of its own. It is read only at the end.
+const OWN_PIPE: &str = "errors";
 const PIPE_BYTES: u64 = 64 << 10;
 
 /// Enough for a kernel panic with its backtrace.
@@ -26,21 +29,26 @@ const REST: Duration = Duration::from_millis(50);
 
 pub struct Console {
     pipe: AsyncFd<File>,
+    own_pipe: File,
     tail: Vec<u8>,
     last_words: Option<LastWords>,
 }
 
 impl Console {
-    /// Makes the pipe in a slot's folder, and returns the VMM's end.
-    pub fn create(dir: &Path) -> io::Result<File> {
-        nix::unistd::mkfifo(&dir.join(PIPE), Mode::S_IRUSR | Mode::S_IWUSR)?;
-        open_pipe(dir)
+    /// Makes the pipes in a slot's folder, and returns the VMM's standard output and standard error.
+    pub fn create(dir: &Path) -> io::Result<(File, File)> {
+        let make = |name| {
+            nix::unistd::mkfifo(&dir.join(name), Mode::S_IRUSR | Mode::S_IWUSR)?;
+            open_pipe(&dir.join(name))
+        };
+        Ok((make(PIPE)?, make(OWN_PIPE)?))
     }
 
     pub fn open(dir: &Path) -> io::Result<Self> {
         // SAFETY: a `File` stays open, and the same, for as long as it is owned.
-        let pipe = unsafe { AsyncFd::register_with_interest(open_pipe(dir)?, Interest::READABLE) }?;
-        Ok(Self { pipe, tail: Vec::new(), last_words: None })
+        let pipe =
+            unsafe { AsyncFd::register_with_interest(open_pipe(&dir.join(PIPE))?, Interest::READABLE) }?;
+        Ok(Self { pipe, own_pipe: open_pipe(&dir.join(OWN_PIPE))?, tail: Vec::new(), last_words: None })
     }
 
     /// Keeps the pipe from filling, until the guest's kernel says that it has stopped for good.
@@ -54,9 +62,19 @@ impl Console {
         }
     }
 
-    pub fn finish(mut self) -> (String, Option<LastWords>) {
+    pub fn finish(mut self, status: Option<ExitStatus>) -> Exit {
         self.drain();
-        (printable(&String::from_utf8_lossy(&self.tail)), self.last_words)
+        let mut own = Vec::new();
+        let _ = self.own_pipe.take(PIPE_BYTES).read_to_end(&mut own);
+        let own = String::from_utf8_lossy(&own[own.len().saturating_sub(TAIL_BYTES)..]);
+        let log_tail = printable(&(String::from_utf8_lossy(&self.tail) + &*own));
+        // QEMU ends with success when it is told to.
+        Exit {
+            status,
+            log_tail,
+            last_words: self.last_words,
+            was_told_to: own.contains("terminating on signal"),
+        }
     }
 
     fn drain(&mut self) {
@@ -72,8 +90,8 @@ impl Console {
     }
 }
 
-fn open_pipe(dir: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(dir.join(PIPE))
+fn open_pipe(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 /// Makes a guest's text safe for logs and terminals.

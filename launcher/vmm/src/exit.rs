@@ -10,6 +10,7 @@ pub struct Exit {
     /// The last lines from the guest's console and the VMM, without control characters.
     pub log_tail: String,
     pub(crate) last_words: Option<LastWords>,
+    pub(crate) was_told_to: bool,
 }
 
 /// What a guest's kernel prints as it stops.
@@ -66,8 +67,7 @@ impl Exit {
             |reason: &str| reason.contains("deadlocked on memory") || reason.starts_with("Out of memory");
         match (self.status.map(|status| status.success()), &self.last_words) {
             (Some(false), _) | (None, None) => Cause::VmmCrash,
-            // QEMU also ends with success when it is told to.
-            _ if self.log_tail.contains("terminating on signal") => Cause::VmmCrash,
+            _ if self.was_told_to => Cause::VmmCrash,
             (_, Some(LastWords::Panic(reason))) if is_for_memory(reason) => Cause::GuestOutOfMemory,
             (_, Some(LastWords::Panic(reason))) => Cause::GuestPanic(reason.clone()),
             (_, Some(LastWords::Reset | LastWords::Halted)) => Cause::GuestShutdown,
@@ -94,7 +94,13 @@ mod tests {
 
     fn cause(status: Option<i32>, log: &str) -> Cause {
         let last_words = log.lines().filter_map(LastWords::in_line).fold(None, LastWords::after);
-        Exit { status: status.map(ExitStatus::from_raw), log_tail: log.into(), last_words }.cause()
+        Exit {
+            status: status.map(ExitStatus::from_raw),
+            log_tail: log.into(),
+            last_words,
+            was_told_to: false,
+        }
+        .cause()
     }
 
     #[test]
@@ -104,7 +110,6 @@ mod tests {
         assert_eq!(cause(None, panic), Cause::GuestPanic("Oh no".into()));
         assert_eq!(cause(Some(9), panic), Cause::VmmCrash);
         assert_eq!(cause(None, ""), Cause::VmmCrash);
-        assert_eq!(cause(Some(0), "qemu: terminating on signal 15 from pid 1"), Cause::VmmCrash);
         assert_eq!(cause(None, "[ 2.0] reboot: System halted"), Cause::GuestShutdown);
         let deadlock = "[ 3.0] Kernel panic - not syncing: System is deadlocked on memory";
         assert_eq!(cause(Some(0), deadlock), Cause::GuestOutOfMemory);

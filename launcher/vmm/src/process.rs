@@ -84,9 +84,9 @@ impl Process {
         let (dir, limit) = (slot.dir.clone(), slot.limiter(shape, limits));
         blocking(move || {
             limit()?;
-            let output = Console::create(&dir).step("make the VM's console")?;
+            let (output, errors) = Console::create(&dir).step("make the VM's console")?;
             let console = Console::open(&dir).step("open the VM's console")?;
-            command.stderr(output.try_clone().step("share the VM's console")?).stdout(output);
+            command.stderr(errors).stdout(output);
             let spawned = command.env_clear().stdin(Stdio::null()).spawn();
             let mut child = spawned.step(format_args!("start {}", command.get_program().display()))?;
             let watched = PidFd::open(child.id()).and_then(|pidfd| {
@@ -130,8 +130,7 @@ impl Process {
             };
             if ended.is_ok() {
                 let status = pidfd.get_ref().reap().filter(|_| !has_halted);
-                let (log_tail, last_words) = console.finish();
-                sender.send_replace(Some(Exit { status, log_tail, last_words }));
+                sender.send_replace(Some(console.finish(status)));
             }
         });
         Ok(process)

@@ -77,6 +77,14 @@ impl Lifecycle {
         Ok(())
     }
 
+    pub(super) async fn pause_for_shutdown(&mut self) -> Result<()> {
+        if !self.record.state.is_paused() {
+            self.commit(Record { was_paused_by_node: true, ..self.record.clone() })?;
+            self.begin_pause(Pause { content: Content::Full, require_healthy: false }).await?;
+        }
+        self.finish_pause().await
+    }
+
     pub(super) async fn pause_at_timeout(&mut self) -> Result<()> {
         let pause = |content| Pause { content, require_healthy: false };
         match self.begin_pause(pause(self.record.spec.terms.timeout_keeps)).await {
@@ -177,6 +185,7 @@ impl Lifecycle {
     async fn capture_own(&mut self, content: Content, state: State) -> Result<SnapshotId> {
         let id = self.machine().capture(content, self.label()).await?;
         let mut record = Record { snapshot: Some(id), content, state, ..self.record.clone() };
+        record.captured_in = self.all.node.deeds.boot().into();
         if record.state.placement().is_none() {
             record.stalled_ms = self.all.stalled_ms(&self.record).await;
         }

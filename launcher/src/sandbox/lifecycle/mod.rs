@@ -34,7 +34,7 @@ use super::Sandboxes;
 use super::handle::{Sandbox, View};
 use super::journal::Journal;
 use super::machine::Machine;
-use super::outcome::EndReason;
+use super::outcome::{EndReason, Outcome};
 use super::record::{self, OnTimeout, Publication, Record, State};
 use super::template::{Size, Template};
 use super::traffic::Traffic;
@@ -50,6 +50,8 @@ pub enum Command {
     Connect(Connect, Reply<Connected>),
     Amend(Amendment, Reply<()>),
     Pause(Pause, Reply<()>),
+    /// Answers when it is captured.
+    PauseForShutdown(Reply<()>),
     /// Tries at once what a pause has left to do: capturing, and once it is durable, offering.
     Settle(Reply<()>),
     Fork(Fork, Reply<Vec<Result<Sandbox>>>),
@@ -115,7 +117,7 @@ impl Lifecycle {
             }
             Err(error) => {
                 tracing::warn!(sandbox = record.id, %error, "its VM cannot be adopted");
-                all.conclude(&record, EndReason::Lost);
+                all.conclude(&record, Outcome::new(&record, EndReason::Lost));
                 all.bury(&record).await;
             }
         }
@@ -165,8 +167,11 @@ impl Lifecycle {
             }
         };
         self.record.stalled_ms = self.all.stalled_ms(&self.record).await;
+        let view = self.view.borrow().clone();
+        let was_unresponsive =
+            matches!(reason, EndReason::Killed | EndReason::Timeout) && view.is_vmm_unresponsive().await;
         // The reason goes first, for the clients whose streams are about to be cut.
-        self.all.conclude(&self.record, reason);
+        self.all.conclude(&self.record, Outcome { was_unresponsive, ..Outcome::new(&self.record, reason) });
         if let Some(machine) = self.machine.take() {
             machine.stop().await;
         }
@@ -186,6 +191,7 @@ impl Lifecycle {
                     self.do_chore(Chore::Settle).await;
                 }
             }
+            Command::PauseForShutdown(reply) => drop(reply.send(self.pause_for_shutdown().await)),
             Command::Settle(reply) => drop(reply.send(self.settle().await)),
             Command::Fork(wish, reply) => {
                 if let Err(Ok(unclaimed)) = reply.send(self.fork(wish).await) {

@@ -44,7 +44,7 @@ impl Lifecycle {
         match outcome {
             // Only a power cut loses a capture. Otherwise this is a store that is away and looks empty.
             Err(aenv_blockd_client::Error::Refused(Refusal { kind: RefusalKind::NotFound, .. }))
-                if self.record.boot != self.all.node.deeds.boot() =>
+                if self.record.captured_in != self.all.node.deeds.boot() =>
             {
                 return Err(self.end(EndReason::Lost));
             }

@@ -22,7 +22,8 @@ impl Lifecycle {
         let (id, token) = (record::new_id(), record::new_token());
         let init = Init { must_fit: true, ..identity(&id, &token, &spec, &origin) };
         let (egress, allowance) = (&spec.terms.network.egress, spec.terms.allowance);
-        let machine =
+        // Held until it is listed, so that a shutdown finds it.
+        let (machine, _pass) =
             Machine::restore(&all.node, &origin, &init, egress, allowance, Entry::IfThereIsRoom, None)
                 .await?;
         let mut record = Record::new(id, token, spec, machine.placement());
@@ -177,7 +178,7 @@ impl Lifecycle {
         if must_note && machine.is_err() {
             _ = self.commit(self.record.clone());
         }
-        if self.follow_claim(change).await? { machine.map(Some) } else { Ok(None) }
+        if self.follow_claim(change).await? { machine.map(|(machine, _)| Some(machine)) } else { Ok(None) }
     }
 
     /// Makes `machine` the sandbox's VM, in place of any that it had.
