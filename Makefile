@@ -122,6 +122,8 @@ lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(VENV)/bin/mypy --strict --exclude '(^|/)(tests|target)/' .
 	shellcheck $(SHELL_SCRIPTS)
 
+include fuzz/fuzz.mk
+
 needs-%:
 	@scripts/install-packages $*
 

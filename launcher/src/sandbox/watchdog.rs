@@ -45,6 +45,8 @@ impl Watched {
         let (limit, pid) = (node.containment.hang_limit, self.vm.handle().pid);
         let storage =
             async || Some((node.blockd.stalled(&owner, Some(pid)).await.ok()?, node.stall_of(&owner).await));
+        // This tells blockd whose page faults are this owner's.
+        _ = node.blockd.stalled(&owner, Some(pid)).await;
         loop {
             // At random, so that VMs which started together are not asked together.
             tokio::time::sleep(limit.mul_f64(rand::random_range(0.25..0.5))).await;
