@@ -43,10 +43,10 @@ impl LastWords {
             ));
         }
         match said {
-            "reboot: System halted" | "reboot: Power off not available: System halted instead" => {
-                Some(Self::Halted)
-            }
-            "reboot: Restarting system" | "reboot: Power down" | "sysrq: Resetting" => Some(Self::Reset),
+            "reboot: System halted"
+            | "reboot: Power down"
+            | "reboot: Power off not available: System halted instead" => Some(Self::Halted),
+            "reboot: Restarting system" | "sysrq: Resetting" => Some(Self::Reset),
             _ => None,
         }
     }
