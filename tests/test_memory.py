@@ -8,7 +8,7 @@ import httpx
 from e2b import Sandbox
 
 from support import MIB, PATIENT, eventually, on_both_vmms
-from support.memory import cached_bytes, status_bytes, swap_out, swap_space
+from support.memory import cached_bytes, guest_bytes, status_bytes, swap_out, swap_space
 
 pytestmark = on_both_vmms
 
@@ -145,16 +145,11 @@ def test_a_guest_that_is_captured_while_it_allocates_loses_no_page(node):
 def test_idle_memory_and_caches_go_back_to_the_host(node):
     sandbox = Sandbox.create(**PATIENT)
     [vmm] = node.vmms()
-    sh(sandbox, "true")
-    # Before, since on a slow host the cache begins to go while it is still being filled.
-    idle = status_bytes(vmm, "RssAnon")
     checksum = sh(
         sandbox,
         "head -c 4M /dev/urandom >/few; for _ in {1..24}; do cat /few; done | tee /large | md5sum; sync",
     )
-    eventually(
-        lambda: status_bytes(vmm, "RssAnon") < idle + 40 * MIB, "the guest's 100 MiB of page cache are gone"
-    )
+    eventually(lambda: guest_bytes(vmm) < 45 * MIB, "the guest's 100 MiB of page cache are gone")
 
     [attachment] = node.status()["attachments"]
     devices = [disk for disk in map(Path, attachment["disks"]) if disk.is_block_device()]

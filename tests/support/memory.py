@@ -19,6 +19,16 @@ def status_bytes(pid, field):
     return int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
+def guest_bytes(pid):
+    """What a VMM holds of its guest's memory. An emulator has much of its own besides."""
+    if "qemu" not in Path(f"/proc/{pid}/comm").read_text():
+        return status_bytes(pid, "RssAnon")
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    sizes = re.findall(r"\.memory\n.*?Anonymous:\s*(\d+) kB", smaps, re.DOTALL)
+    assert sizes
+    return sum(map(int, sizes)) << 10
+
+
 def cached_bytes(path):
     """How much of a file or a device is in the page cache."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
