@@ -9,7 +9,7 @@ AS_ROOT := scripts/as-root
 VENV := target/venv
 PYTEST := $(VENV)/bin/pytest tests -ra -p no:cacheprovider
 # A test mostly waits for one guest. The tests of a file share fixtures, so they stay together.
-TWO_AT_ONCE := --numprocesses 2 --dist loadfile
+SEVERAL_AT_ONCE := --numprocesses 3 --dist loadfile
 SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scripts tests launcher)
 
 # The server takes any key only where no other machine can reach it.
@@ -56,9 +56,10 @@ test: needs-test assets $(VENV)/tests.installed
 	scripts/install-clients target/clients
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(TWO_AT_ONCE) -m 'not long and not harness' $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(SEVERAL_AT_ONCE) -m 'not long and not harness' $(PYTEST_FLAGS)
 
 test-long: needs-test assets $(VENV)/tests.installed
+	scripts/install-minio target/tools
 	scripts/install-clients target/clients
 	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
 

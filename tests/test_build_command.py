@@ -71,6 +71,7 @@ def served(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_a_dockerfile_with_stages(node, tiny, served, tmp_path):
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:

@@ -240,6 +240,7 @@ def test_the_end_of_a_device_and_a_limit_on_devices_are_clear_refusals(node):
     assert len((node.home / "blockd/log").read_text().splitlines()) < 10
 
 
+@pytest.mark.long
 def test_a_trainer_controls_the_cache_over_http_and_a_second_node_starts_from_its_record(path):
     with Node(**path[1]) as first:
         first.run("aenv-server", "setup")

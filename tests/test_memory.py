@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 from e2b import Sandbox
 
 from support import MIB, PATIENT, eventually, on_both_vmms
@@ -49,6 +50,7 @@ def last_capture(node):
     return map(int, re.findall(r"bytes_read=(\d+) \S*bytes_written=(\d+)", log)[-1])
 
 
+@pytest.mark.long
 def test_memory_above_the_hole_restores_exactly(node):
     created = node.http.post("/sandboxes", json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})
     sandbox = Sandbox.connect(created.json()["sandboxID"], **PATIENT)
@@ -67,6 +69,7 @@ def test_memory_above_the_hole_restores_exactly(node):
     assert_intact(sandbox, "first", "second")
 
 
+@pytest.mark.long
 def test_reading_memory_does_not_grow_the_next_snapshot(node):
     sandbox = Sandbox.create(**PATIENT)
     # Each page is different, and an emulated random generator would take long to make them.
@@ -84,6 +87,7 @@ os.write(1, pages)"""
     assert node.status()["store"]["bytes_stored"] - before < 4 * MIB
 
 
+@pytest.mark.long
 def test_pages_that_were_freed_or_swapped_restore_exactly(node):
     sandbox = Sandbox.create(**PATIENT)
     [vmm] = node.vmms()
@@ -142,6 +146,7 @@ def test_a_guest_that_is_captured_while_it_allocates_loses_no_page(node):
     assert sh(sandbox, finish).split() == ["True", "True"]
 
 
+@pytest.mark.long
 def test_idle_memory_and_caches_go_back_to_the_host(node):
     sandbox = Sandbox.create(**PATIENT)
     [vmm] = node.vmms()

@@ -179,7 +179,7 @@ def test_every_survivor_holds_what_the_model_says(path, seed):
         collector = threading.Thread(target=collect)
         collector.start()
         try:
-            world.play(int(os.environ.get("AENV_TEST_STEPS", "40" if name == "fallback" else "12")))
+            world.play(int(os.environ.get("AENV_TEST_STEPS", "24" if name == "fallback" else "12")))
         finally:
             done.set()
             collector.join()

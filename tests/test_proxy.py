@@ -151,6 +151,7 @@ print(Template.delete("over-tls"))
 """
 
 
+@pytest.mark.long
 def test_the_sdk_with_only_a_domain(shared_node, fallback, tmp_path):
     def openssl(subject, name, *flags):
         new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]

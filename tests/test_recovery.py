@@ -171,6 +171,7 @@ def test_a_create_that_fails_half_way_names_the_store_and_leaves_nothing(path, s
         node.assert_idle()
 
 
+@pytest.mark.long
 def test_a_stall_on_shared_memory_ends_only_the_sandbox_that_waits(node, outage):
     parent = Sandbox.create(**PATIENT)
     # Too much for a resume to prefetch.

@@ -132,6 +132,7 @@ def test_a_node_that_was_given_up_starts_anew(nodes):
     assert node.status()["pid"] != status["pid"]
 
 
+@pytest.mark.long
 def test_abandoned_uploads_go_and_names_are_listed_in_pages(settings):
     with Node(**settings | {"AENV_STORE": "s3://sandboxes/other"}) as node:
         ours = f"other/blobs/ab/{'ab' * 32}"

@@ -191,6 +191,7 @@ def test_a_snapshot_that_the_store_refuses_at_first_gets_there_after_a_restart(n
     eventually(lambda: listed(node) == [], "its entry has gone with its name")
 
 
+@pytest.mark.long
 def test_what_another_vmm_cannot_restore_says_so_and_starts_from_its_disk(node, fallback, sandbox):
     write(sandbox, "kept")
     sandbox.commands.run("sync")

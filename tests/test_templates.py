@@ -117,6 +117,7 @@ def test_every_kind_of_step(node, tiny, tmp_path):
     assert sh("readlink /lib; cat /lib/old /usr/lib/new; ls -d /.aenv* || true") == ["usr/lib", "old", "new"]
 
 
+@pytest.mark.long
 def test_only_what_changed_runs_again(node, tiny, tmp_path):
     def attempt(content, last, forced=False, **options):
         template = Template(file_context_path=write_files(tmp_path, {"file": content})).from_image(tiny)
@@ -183,6 +184,7 @@ def test_a_failure_names_its_step_and_shows_its_output(node, tiny):
         build(Template().from_image(tiny), "failing", min_free_disk_mb=100_000)
 
 
+@pytest.mark.long
 def test_a_start_command_is_captured_running(node):
     start = f"{RANDOM} > started; exec python3 -m http.server 8123"
     template = (
@@ -391,6 +393,7 @@ def test_another_node_follows_a_build_and_a_restart_ends_it(node, fallback, tiny
     assert output("cut", "id -un; id user || ls /mark") == ["root", "/mark"]
 
 
+@pytest.mark.long
 def test_on_s3_the_build_cache_expires_and_templates_stay(fallback, tmp_path):
     with minio() as store, Node(**fallback, **store, AENV_BARE_BUILDS="true") as node:
         request(store, "PUT", "/sandboxes")
