@@ -137,7 +137,7 @@ class Bench:
 
         blank_bytes = 0
         for request in traffic.log:
-            kind, _, name = [*request.path.split("/")[3:], "", ""][:3]
+            kind, _, name = [*request.path.split("/")[3:], "", "", ""][:3]
             if kind in ("packs", "layers", "locators", "startup") and name.split(".")[0] not in of_image:
                 blank_bytes += request.bytes_down
             if self.verbose:
