@@ -149,6 +149,26 @@ impl Daemon {
             };
             Arc::new(Device::new(Device::new_number(), role, Volume::new(layers, top), users, policy.clone()))
         };
+        // First, so that its pages are read while the disks are made.
+        if let Some(OpenMemory { source, is_blank, opened: opened @ Opened { layers, .. }, .. }) = memory {
+            let sink = device(Role::Sink, layers, Some(self.scratch.create(layers.size())?));
+            self.fuse.publish(&sink);
+            let mut is_new = false;
+            let file = self.memory_file(*source, || {
+                is_new = true;
+                // Only a new file's reads are a whole start's: the host's cache has what others have read.
+                let device = device(Role::Memory, layers, None);
+                opened.record_reads_of(&device);
+                device
+            });
+            if is_new {
+                self.read_early_pages(&file);
+            }
+            if let (Some(source), true) = (source, is_blank) {
+                self.blank_files.lock().put(*source, file.clone());
+            }
+            attachment.memory = Some(Memory { file, sink });
+        }
         for opened @ Opened { layers, .. } in disks {
             let device =
                 device(Role::Disk, layers, writable.then(|| self.scratch.create(layers.size())).transpose()?);
@@ -160,21 +180,17 @@ impl Daemon {
             }
             attachment.disks.push(Disk { device, ublk });
         }
-        if let Some(OpenMemory { source, is_blank, opened: opened @ Opened { layers, .. }, .. }) = memory {
-            let sink = device(Role::Sink, layers, Some(self.scratch.create(layers.size())?));
-            self.fuse.publish(&sink);
-            let file = self.memory_file(*source, || {
-                // Only a new file's reads are a whole start's: the host's cache has what others have read.
-                let device = device(Role::Memory, layers, None);
-                opened.record_reads_of(&device);
-                device
-            });
-            if let (Some(source), true) = (source, is_blank) {
-                self.blank_files.lock().put(*source, file.clone());
-            }
-            attachment.memory = Some(Memory { file, sink });
-        }
         attachment.write_record(self, &mut attachment.recorded.lock(), &[])
+    }
+
+    /// What is not on this node is left to the prefetch, which asks the store for it in fewer requests.
+    fn read_early_pages(&self, MemoryFile { source, device, .. }: &MemoryFile) {
+        let before =
+            source.and_then(|source| self.early_pages.lock().put(source, device.early_pages.clone()));
+        if let Some(before) = before {
+            let ranges = before.expected(|range| device.volume.is_local(range));
+            self.fuse.keeper().preload(&self.fuse.path(device), &ranges);
+        }
     }
 
     async fn open_disks(&self, id: SnapshotId, is_start: bool) -> Result<Vec<Opened>> {

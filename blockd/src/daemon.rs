@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::attachment::{Attachment, MemoryFile};
 use crate::capture::Captured;
 use crate::device::FaultPolicy;
+use crate::early_pages::EarlyPages;
 use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
@@ -65,6 +66,8 @@ pub struct Daemon {
     pub memory_files: Mutex<HashMap<SnapshotId, Weak<MemoryFile>>>,
     /// Blanks' memory files stay while unused, so that the next start finds their pages in the host's cache.
     pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
+    /// Of the snapshots that were last captured or started here.
+    pub early_pages: Mutex<LruCache<SnapshotId, Arc<EarlyPages>>>,
     pub kept: Mutex<HashMap<SnapshotId, Kept>>,
     pub uploads: UploadLanes,
     pub faults: watch::Sender<()>,

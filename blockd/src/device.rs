@@ -22,6 +22,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::early_pages::EarlyPages;
 use crate::error::is_disk_full;
 use crate::stalls::{self, Account, Micros, PageFaults, Timeline};
 use crate::thread::{Fate, Thread};
@@ -75,6 +76,8 @@ pub struct Device {
     pub number: u64,
     pub role: Role,
     pub volume: Volume,
+    /// Only a memory file's are noted.
+    pub early_pages: Arc<EarlyPages>,
     users: Users,
     policy: FaultPolicy,
     fault: OnceLock<String>,
@@ -91,6 +94,7 @@ impl Device {
             number,
             role,
             volume,
+            early_pages: Arc::default(),
             users,
             policy,
             fault: OnceLock::new(),

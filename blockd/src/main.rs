@@ -15,6 +15,7 @@ mod capture;
 mod cooling;
 mod daemon;
 mod device;
+mod early_pages;
 mod error;
 mod folder;
 mod fuse;

@@ -100,6 +100,12 @@ impl Volume {
         self.whole_blocks(offset, length as u64).is_some_and(|range| layers.plan(self.note(range), steps))
     }
 
+    /// Whether these whole blocks could be read without the store. Asking does not count as a read.
+    pub fn is_local(&self, blocks: Range<u64>) -> bool {
+        self.whole_blocks(blocks.start, blocks.end - blocks.start).is_some()
+            && self.layers().plan(blocks, &mut Vec::new())
+    }
+
     /// False means: use [`Self::read`].
     #[must_use]
     pub fn try_read(&self, start: u64, buffer: &mut [u8], scratch: &mut Vec<u8>) -> bool {

@@ -48,7 +48,8 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
         [b"1", b"flush", path] => File::open(OsStr::from_bytes(path)).and_then(|device| device.sync_all()),
         // Looking for a file that is gone makes the kernel drop it, and its cached pages with it.
         [b"1", b"forget", path] => fs::exists(OsStr::from_bytes(path)).map(drop),
-        [b"1", b"evict", arguments] => evict(arguments),
+        [b"1", b"evict", arguments] => advise(arguments, PosixFadviseAdvice::POSIX_FADV_DONTNEED),
+        [b"1", b"preload", arguments] => advise(arguments, PosixFadviseAdvice::POSIX_FADV_WILLNEED),
         [b"1", b"exit"] => {
             let _ = stream.write_all(b"ok");
             std::process::exit(0)
@@ -59,14 +60,14 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
 }
 
 /// The arguments read `OFFSET+LENGTH,OFFSET+LENGTH, PATH`.
-fn evict(arguments: &[u8]) -> io::Result<()> {
+fn advise(arguments: &[u8], advice: PosixFadviseAdvice) -> io::Result<()> {
     let space = arguments.iter().position(|&byte| byte == b' ').ok_or(io::ErrorKind::InvalidInput)?;
     let file = File::open(OsStr::from_bytes(&arguments[space + 1..]))?;
     for range in String::from_utf8_lossy(&arguments[..space]).split_terminator(',') {
         let numbers =
             range.split_once('+').and_then(|(offset, length)| offset.parse().ok().zip(length.parse().ok()));
         let (offset, length) = numbers.ok_or(io::ErrorKind::InvalidInput)?;
-        posix_fadvise(&file, offset, length, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
+        posix_fadvise(&file, offset, length, advice)?;
     }
     Ok(())
 }

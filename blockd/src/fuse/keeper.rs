@@ -82,9 +82,18 @@ impl Keeper {
 
     /// Has the host drop what it caches of these ranges of a device or a file. It does not wait for that.
     pub fn evict(&self, path: &Path, ranges: &[Range<u64>]) {
+        self.advise("1 evict", path, ranges);
+    }
+
+    /// Has the host read these ranges of a file into its cache. It does not wait for that.
+    pub fn preload(&self, path: &Path, ranges: &[Range<u64>]) {
+        self.advise("1 preload", path, ranges);
+    }
+
+    fn advise(&self, request: &str, path: &Path, ranges: &[Range<u64>]) {
         let ranges: String =
             ranges.iter().map(|range| format!("{}+{},", range.start, range.end - range.start)).collect();
-        let _ = self.send(&[b"1 evict", ranges.as_bytes(), path.as_os_str().as_bytes()].join(&b' '));
+        let _ = self.send(&[request.as_bytes(), ranges.as_bytes(), path.as_os_str().as_bytes()].join(&b' '));
     }
 
     /// Returns once no keeper runs.

@@ -137,6 +137,9 @@ impl Session<'_> {
     ) -> Result<(), Errno> {
         let length = device.volume.size().saturating_sub(offset).min(size.into()) as usize;
         let buffer = self.data.get_mut(..length).ok_or(Errno::EINVAL)?;
+        if device.role == Role::Memory {
+            device.early_pages.note(offset..offset + length as u64);
+        }
         if length == 0 || device.volume.try_read(offset, buffer, &mut self.scratch) {
             reply(self.fuse, unique, Ok(buffer));
         } else {
