@@ -53,6 +53,7 @@ pub struct Daemon {
     pub settings: Settings,
     pub folder: Folder,
     pub id: MemberId,
+    pub life: u64,
     /// Records from another boot may have lost writes that were not synced.
     pub boot_id: String,
     pub registry: Registry,
@@ -153,6 +154,7 @@ impl Daemon {
         Status {
             pid: std::process::id(),
             node: self.id,
+            life: self.life,
             kept_snapshots,
             front_end: self.front_end.name().into(),
             front_end_reason: self.front_end.reason.clone(),

@@ -76,6 +76,10 @@ impl Folder {
         self.path.join("fenced")
     }
 
+    pub fn life(&self) -> PathBuf {
+        self.path.join("life")
+    }
+
     pub fn stalls(&self) -> PathBuf {
         self.path.join("stalls")
     }

@@ -4,7 +4,7 @@
 //! a record that outlasts restarts, since until then nothing in the store leads to it.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 
 const IDENTITY: Format = Format { name: "node identity", magic: *b"AENVNODE", version: 1 };
+const LIFE: Format = Format { name: "node life", magic: *b"AENVLIFE", version: 1 };
 const KEPT: Format = Format { name: "kept snapshot", magic: *b"AENVKEPT", version: 1 };
 /// A reset must end also when the store is away.
 const REST_PATIENCE: Duration = Duration::from_secs(15);
@@ -41,14 +42,30 @@ pub fn identity(folder: &Folder) -> Result<MemberId> {
     let path = folder.identity();
     match IDENTITY.read_file(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            let (id, staged) = (MemberId::random(), path.with_file_name("new-node"));
-            IDENTITY.write_file(&staged, &id).map_err(Error::file(&staged))?;
-            folder::sync(&staged)?;
-            std::fs::rename(&staged, &path).map_err(Error::file(&path))?;
-            folder::sync(folder.path()).map(|()| id)
+            write_for_good(folder, IDENTITY, &path, MemberId::random())
         }
         found => found.map_err(Error::file(path)),
     }
+}
+
+/// 0 until the node is first fenced, and another number after each time.
+pub fn life(folder: &Folder) -> Result<u64> {
+    let path = folder.life();
+    if folder.fenced().exists() {
+        return write_for_good(folder, LIFE, &path, rand::random());
+    }
+    match LIFE.read_file(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(0),
+        found => found.map_err(Error::file(path)),
+    }
+}
+
+fn write_for_good<T: Serialize>(folder: &Folder, format: Format, path: &Path, value: T) -> Result<T> {
+    let staged = path.with_extension("staged");
+    format.write_file(&staged, &value).map_err(Error::file(&staged))?;
+    folder::sync(&staged)?;
+    std::fs::rename(&staged, path).map_err(Error::file(path))?;
+    folder::sync(folder.path()).map(|()| value)
 }
 
 /// Tells the collectors that this node has stopped, and what it still needs.
@@ -93,9 +110,7 @@ impl Daemon {
                 }
             }
             registry.fenced().await;
-            tracing::error!(
-                "an operator gave this node up, so what it knows of the store is void; it starts anew"
-            );
+            tracing::error!("this node was given up, so what it knows of the store is void; it starts anew");
             while let Err(error) = std::fs::write(&mark, "") {
                 tracing::warn!(%error, "that cannot be written down yet");
                 tokio::time::sleep(RETRY_DELAY).await;
@@ -103,6 +118,14 @@ impl Daemon {
             std::process::exit(1);
         });
         Ok(())
+    }
+
+    /// A daemon that finds itself fenced gives no answer: it ends, and its client asks the next one.
+    pub async fn confirm(&self) -> Result<u64> {
+        match self.registry.confirm_membership().await {
+            Err(aenv_registry_cache::Error::Fenced(_)) => std::future::pending().await,
+            outcome => Ok(outcome.map(|()| self.life)?),
+        }
     }
 
     /// If so, no capture or device from before may ever become durable: a collector has ignored their layers.
@@ -136,6 +159,8 @@ mod tests {
     fn bytes_are_pinned() {
         let bytes = IDENTITY.seal_json(&MemberId([1; 8]));
         assert_eq!(bytes[..bytes.len() - 16], *b"AENVNODE\x01\0\0\0\"0101010101010101\"");
+        let bytes = LIFE.seal_json(&7);
+        assert_eq!(bytes[..bytes.len() - 16], *b"AENVLIFE\x01\0\0\x007");
         let bytes = KEPT.seal_json(&KeptRecord { is_guests: true });
         assert_eq!(bytes[..bytes.len() - 16], *b"AENVKEPT\x01\0\0\0{\"is_guests\":true}");
     }

@@ -46,6 +46,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
     let stalls = Inherited::read(&folder);
     let daemon = Arc::new(Daemon {
         id: membership::identity(&folder)?,
+        life: membership::life(&folder)?,
         boot_id: std::fs::read_to_string(BOOT_ID).map_err(Error::file(BOOT_ID))?.trim().into(),
         registry: Registry::new(Store::open(&settings.store).await?, Some(cache)),
         scratch: Scratch::new(&folder.deltas())?,
@@ -199,8 +200,7 @@ impl Daemon {
         let (mut disks, mut file, mut sink) = (Vec::new(), None, None);
         for (device, ublk_id) in opened {
             if self.was_fenced() {
-                device
-                    .set_fault("an operator gave this node up, so its layers may have been collected".into());
+                device.set_fault("this node was given up, so its layers may have been collected".into());
             }
             let mut ublk = None;
             match ublk_id {

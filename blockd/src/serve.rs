@@ -49,6 +49,7 @@ async fn answer(daemon: Arc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
         request,
         Ok(Request::AwaitFaults { .. }
             | Request::AwaitDurable { .. }
+            | Request::AwaitLife { .. }
             | Request::Job(Job { action: Action::Warm(_), .. }))
     );
     let work = async { perform_with_room(&daemon, request?, &mut writer).await };
@@ -126,6 +127,10 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
         Request::Stalled { owner, process } => reply(daemon.stalled(&owner, process)),
         Request::Status => reply(daemon.status()),
+        Request::Confirm => reply(daemon.confirm().await?),
+        Request::AwaitLife { known } if known == daemon.life => std::future::pending().await,
+        Request::AwaitLife { .. } => reply(()),
+        Request::Share(_) => Err(Error::BadRequest("chunks cannot be shared".into()).into()),
         Request::CacheStatus => reply(daemon.cache_status().await?),
         Request::Job(job) => reply(run_job(daemon, job, writer).await),
         Request::EvictAll => reply(daemon.evict_all().await?),

@@ -1,17 +1,12 @@
 //! What this host offers: the guest's kernel and initramfs, and a VMM.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_assets::{Asset, Assets, Kernel};
 use aenv_settings::{ServerSettings, VmmChoice};
 use aenv_vmm::{Kvm, Preference, Programs, Vmm};
-use anyhow::{Context, ensure};
-use tokio::net::{TcpListener, TcpSocket};
-
-/// A trainer opens thousands of connections at once, and one that finds no room waits a second or more.
-const BACKLOG: u32 = 8192;
+use anyhow::ensure;
 
 /// What a blank is booted from.
 pub struct GuestImage {
@@ -46,16 +41,6 @@ pub fn choose_vmm(server: &ServerSettings) -> aenv_vmm::Result<(Arc<dyn Vmm>, St
         VmmChoice::Qemu => Preference::Qemu,
     };
     aenv_vmm::select(preference, &programs, &probe_kvm(server))
-}
-
-pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    listen().with_context(|| format!("cannot listen on {address}"))
 }
 
 pub fn require_root(purpose: &str) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use aenv_registry_cache::format::Format;
+use aenv_transport::same_secret;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
@@ -91,11 +92,6 @@ impl Keys {
         *self.added.write() = keys;
         crate::records::sync(&self.path).map(|()| outcome)
     }
-}
-
-/// Hashes are compared, so that not even the length shows.
-pub fn same_secret(secret: &[u8], offered: &[u8]) -> bool {
-    Sha256::digest(secret)[..].ct_eq(&Sha256::digest(offered)[..]).into()
 }
 
 /// Some E2B SDKs accept only this shape.

@@ -19,7 +19,6 @@ mod memory;
 mod node;
 mod records;
 mod sandbox;
-mod tls;
 mod uplink;
 
 use std::process::ExitCode;

@@ -6,6 +6,8 @@ use serde::Deserialize;
 
 use crate::{FrontEndChoice, SettingsError, TimeoutChoice, VmmChoice};
 
+const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";
+
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Values {
@@ -41,6 +43,25 @@ pub struct Values {
     pub network_rate: Option<Size>,
     pub hang_seconds: Option<std::num::NonZeroU64>,
     pub keep_outcomes: Option<String>,
+    pub etcd: Option<Vec<String>>,
+    pub etcd_prefix: Option<String>,
+    pub etcd_ca: Option<PathBuf>,
+    pub etcd_cert: Option<PathBuf>,
+    pub etcd_key: Option<PathBuf>,
+    pub schedulers: Option<Vec<String>>,
+    pub cluster_secret: Option<Texts>,
+    pub cluster_ca: Option<PathBuf>,
+    pub cluster_cert: Option<PathBuf>,
+    pub cluster_key: Option<PathBuf>,
+    pub lease_seconds: Option<u32>,
+    pub cluster_addr: Option<String>,
+    pub peer_addr: Option<String>,
+    pub advertise: Option<String>,
+    pub node_name: Option<String>,
+    pub drain_seconds: Option<u32>,
+    pub gateway_addr: Option<String>,
+    pub scheduler_addr: Option<String>,
+    pub give_up_after: Option<String>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -59,6 +80,34 @@ impl Size {
     }
 }
 
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected a text, or a list of them")]
+pub enum Texts {
+    One(String),
+    Several(Vec<String>),
+}
+
+impl Texts {
+    pub fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(text) => text.split(',').map(Into::into).collect(),
+            Self::Several(texts) => texts,
+        }
+    }
+}
+
+/// The file that was named, or else the usual one if it exists.
+pub fn read(named: Option<&Path>) -> Result<Values, SettingsError> {
+    let path = named.unwrap_or(Path::new(DEFAULT_CONFIG));
+    match std::fs::read(path) {
+        Ok(bytes) => parse(&bytes, path),
+        Err(error) if named.is_none() && error.kind() == std::io::ErrorKind::NotFound => {
+            Ok(Values::default())
+        }
+        Err(source) => Err(SettingsError::Read { path: path.to_owned(), source }),
+    }
+}
+
 pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
     let invalid = |reason: String| SettingsError::Invalid { path: path.to_owned(), reason };
     let table: toml::Table = decode(bytes).parse().map_err(|error| invalid(format!("{error}")))?;
@@ -68,8 +117,22 @@ pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
     }
     let mut values: Values = table.try_into().map_err(|error| invalid(format!("{error}")))?;
     // The same file must mean the same paths, wherever a program is started.
-    let Values { home, assets, tls_cert, tls_key, .. } = &mut values;
-    for named in [home, assets, tls_cert, tls_key].into_iter().flatten() {
+    let Values {
+        home,
+        assets,
+        tls_cert,
+        tls_key,
+        etcd_ca,
+        etcd_cert,
+        etcd_key,
+        cluster_ca,
+        cluster_cert,
+        cluster_key,
+        ..
+    } = &mut values;
+    let certificates =
+        [tls_cert, tls_key, etcd_ca, etcd_cert, etcd_key, cluster_ca, cluster_cert, cluster_key];
+    for named in [home, assets].into_iter().chain(certificates).flatten() {
         *named = path.with_file_name("").join(&*named);
     }
     Ok(values)

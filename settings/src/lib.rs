@@ -2,16 +2,16 @@
 //!
 //! Each setting comes from its flag, else its environment variable, else the TOML file, else its default.
 
+mod cluster;
 mod containment;
 mod duration;
 mod file;
 mod home;
 mod serving;
 
-use std::fs;
 use std::io::{self, IsTerminal};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -21,12 +21,15 @@ use nix::sys::stat::{Mode, umask};
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
+pub use cluster::{
+    Cluster, Credentials, Etcd, GatewayArgs, GatewaySettings, KeyPair, Membership, SchedulerArgs,
+    SchedulerSettings,
+};
 pub use containment::{Containment, LEAST_OPERATIONS, LEAST_RATE, MOST_RATE};
 pub use duration::parse_duration;
 pub use home::{Home, SocketPath};
 pub use serving::{NamedSize, Serving, TimeoutChoice, Tls, UplinkChoice};
 
-const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";
 const DEFAULT_HOME: &str = "/var/lib/aenv";
 const DEFAULT_ASSETS: &str = "/var/cache/aenv";
 const DEFAULT_API_ADDR: &str = "127.0.0.1:8000";
@@ -155,6 +158,8 @@ pub struct ServerArgs {
     pub serving: serving::ServingArgs,
     #[command(flatten)]
     pub containment: containment::ContainmentArgs,
+    #[command(flatten)]
+    pub member: cluster::MemberArgs,
 }
 
 #[derive(Clone, Debug)]
@@ -180,6 +185,8 @@ pub struct ServerSettings {
     pub assets: PathBuf,
     pub serving: Serving,
     pub containment: Containment,
+    /// `None` for a node on its own.
+    pub membership: Option<Membership>,
 }
 
 impl SettingsArgs {
@@ -201,14 +208,7 @@ impl SettingsArgs {
     }
 
     fn read_file(&self) -> Result<file::Values, SettingsError> {
-        let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
-        match fs::read(path) {
-            Ok(bytes) => file::parse(&bytes, path),
-            Err(error) if self.config.is_none() && error.kind() == io::ErrorKind::NotFound => {
-                Ok(file::Values::default())
-            }
-            Err(source) => Err(SettingsError::Read { path: path.to_owned(), source }),
-        }
+        file::read(self.config.as_deref())
     }
 }
 
@@ -217,6 +217,7 @@ impl ServerArgs {
         let file = shared.read_file()?;
         let serving = self.serving.resolve(file.clone())?;
         let containment = self.containment.resolve(file.clone())?;
+        let membership = self.member.resolve(file.clone())?;
         let address = first_given(&self.api_addr, file.api_addr).unwrap_or_else(|| DEFAULT_API_ADDR.into());
         let memory_limit = first_given(&self.memory_limit, file.memory_limit.map(file::Size::into_text));
         let gc_interval = first_given(&self.gc_interval, file.gc_interval).map(|text| parse_duration(&text));
@@ -236,6 +237,7 @@ impl ServerArgs {
             assets: absolute(self.assets.clone().or(file.assets), DEFAULT_ASSETS)?,
             serving,
             containment,
+            membership,
         })
     }
 }
@@ -253,7 +255,8 @@ impl Settings {
             .env("AENV_BACKLOG_SIZE", format!("{}B", self.backlog_size))
             .env("AENV_STALL_SECONDS", self.stall_limit.as_secs().to_string())
             .env("AENV_FRONT_END", format!("{:?}", self.front_end).to_lowercase())
-            .env_remove("AENV_API_KEY");
+            .env_remove("AENV_API_KEY")
+            .env_remove("AENV_CLUSTER_SECRET");
         Ok(command)
     }
 }
@@ -329,7 +332,7 @@ mod tests {
     fn with_file(bytes: &[u8], args: SettingsArgs) -> Result<Settings, SettingsError> {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("config.toml");
-        fs::write(&path, bytes).unwrap();
+        std::fs::write(&path, bytes).unwrap();
         SettingsArgs { config: Some(path), ..args }.resolve()
     }
 

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::ValueEnum;
 use serde::Deserialize;
 
-use crate::{SettingsError, file, first_given, parse_address};
+use crate::{KeyPair, SettingsError, file, first_given, parse_address};
 
 const DNS_PORT: u16 = 53;
 
@@ -95,8 +95,7 @@ pub struct Serving {
 #[derive(Clone)]
 pub struct Tls {
     pub address: SocketAddr,
-    pub certificate: PathBuf,
-    pub key: PathBuf,
+    pub pair: KeyPair,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -120,7 +119,7 @@ impl ServingArgs {
         let tls = match (first_given(&self.tls_addr, file.tls_addr), files) {
             (None, (None, None)) => None,
             (Some(address), (Some(certificate), Some(key))) if domain.is_some() => {
-                Some(Tls { address: parse_address(address)?, certificate, key })
+                Some(Tls { address: parse_address(address)?, pair: KeyPair { certificate, key } })
             }
             _ => return Err(SettingsError::PartOfTls),
         };
@@ -144,7 +143,7 @@ impl ServingArgs {
     }
 }
 
-fn list(flag: &[String], file: Option<Vec<String>>) -> Vec<String> {
+pub(crate) fn list(flag: &[String], file: Option<Vec<String>>) -> Vec<String> {
     let tidy = |items: &[String]| -> Vec<_> {
         items.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect()
     };

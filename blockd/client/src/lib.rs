@@ -24,8 +24,8 @@ use tokio::time::Instant;
 
 use cache::Progress;
 pub use protocol::{
-    Attach, Attached, AttachedMemory, Capture, Fault, GuestProcess, MachineState, MemoryCapture,
-    MemorySource, OnFault, Refusal, RefusalKind, Status, Subject,
+    Attach, Attached, AttachedMemory, Capture, Fault, GuestProcess, Holding, MachineState, MemoryCapture,
+    MemorySource, OnFault, Refusal, RefusalKind, Sharing, Status, Subject,
 };
 use protocol::{Envelope, Interim, Reply, Request};
 
@@ -125,6 +125,21 @@ impl Client {
 
     pub async fn status(&self) -> Result<Status, Error> {
         self.call(Request::Status).await
+    }
+
+    /// Has the daemon ask the store whether this node was given up, and returns its [`Status::life`] after that.
+    pub async fn confirm(&self) -> Result<u64, Error> {
+        self.call(Request::Confirm).await
+    }
+
+    /// Waits until [`Status::life`] is another.
+    pub async fn await_life(&self, known: u64) -> Result<(), Error> {
+        self.call(Request::AwaitLife { known }).await
+    }
+
+    /// Repeat it every few seconds, since a new daemon knows nothing of it. Returns the layers that were last used.
+    pub async fn share(&self, sharing: Sharing) -> Result<Vec<Holding>, Error> {
+        self.call(Request::Share(sharing)).await
     }
 
     /// Ends the daemon. Its devices stall until another takes over.

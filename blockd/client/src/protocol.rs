@@ -3,11 +3,13 @@
 //!
 //! Every request is safe to repeat, so a client whose blockd died simply asks again.
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use aenv_guest_pages::Layout;
-use aenv_registry_cache::{CacheStats, Checkpoint, MemberId, RunConfig, SnapshotId, StoreStats};
+use aenv_registry_cache::{CacheStats, Checkpoint, LayerId, MemberId, RunConfig, SnapshotId, StoreStats};
+use aenv_settings::Credentials;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Job, Progress};
@@ -15,6 +17,9 @@ use crate::cache::{Job, Progress};
 pub const VERSION: u32 = 2;
 /// The socket's name in blockd's folder.
 pub const SOCKET: &str = "socket";
+/// The name of the socket on which blockd asks who has layers. It writes one line, a JSON list of their IDs. The
+/// answer is one line too: for each layer, a list of the addresses of nodes that came by it earlier.
+pub const SOURCES_SOCKET: &str = "sources";
 /// The longest line. A VMM's state is the largest thing said, at well under a megabyte.
 pub const MAX_MESSAGE: u64 = 64 << 20;
 
@@ -38,6 +43,9 @@ pub enum Request {
     AwaitFaults { known: Vec<Fault> },
     Stalled { owner: String, process: Option<u32> },
     Status,
+    Confirm,
+    AwaitLife { known: u64 },
+    Share(Sharing),
     CacheStatus,
     Job(Job),
     EvictAll,
@@ -180,11 +188,31 @@ pub enum Subject {
     Process(u32),
 }
 
+/// Has blockd give chunks to other nodes, and ask them before the store, until it ends or is told otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharing {
+    /// With `None` it neither gives nor asks.
+    pub address: Option<SocketAddr>,
+    pub credentials: Credentials,
+    /// The folder that has [`SOURCES_SOCKET`].
+    pub directory: PathBuf,
+}
+
+/// A layer of which the cache has a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    pub layer: LayerId,
+    pub cached_bytes: u64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub pid: u32,
     /// This node's ID in the store.
     pub node: MemberId,
+    /// Changes whenever the node starts anew after it was given up.
+    #[serde(default)]
+    pub life: u64,
     /// `ublk` or `fuse`.
     pub front_end: String,
     pub front_end_reason: String,

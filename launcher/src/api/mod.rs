@@ -65,6 +65,10 @@ const API_ROOTS: [&str; 17] = [
     "outcomes",
 ];
 
+/// An extension of the requests that clients sent over TLS.
+#[derive(Clone)]
+pub struct OverTls;
+
 pub struct Api {
     settings: Settings,
     serving: Serving,

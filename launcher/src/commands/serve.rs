@@ -7,9 +7,9 @@ use aenv_blockd_client::Client;
 use aenv_registry_cache::gc::Membership;
 use aenv_registry_cache::{Catalogue, Holder, Store, describe};
 use aenv_settings::{ServerSettings, Settings};
+use aenv_transport::Listener;
 use aenv_vmm::{Shape, SlotPool};
 use anyhow::{Context, bail, ensure};
-use axum::serve::ListenerExt;
 use futures::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -19,7 +19,6 @@ use crate::host::{self, GuestImage};
 use crate::key::{self, Keys};
 use crate::node::{Means, Node};
 use crate::sandbox::{Sandboxes, blank};
-use crate::tls::{OverTls, TlsListener};
 use crate::{api, collection, memory, uplink};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -40,9 +39,9 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
             bail!("another aenv-server, process {pid}, already serves {}", home.root().display())
         }
     };
-    let listener = host::listen(address)?;
-    let tls = tls.map(TlsListener::bind).transpose()?;
-    let address = listener.local_addr()?;
+    let listener = Listener::plain(address)?;
+    let (address, tls) = (listener.address(), tls.map(Listener::with_tls).transpose()?);
+    tls.iter().for_each(|tls| tracing::info!("listening on https://{}", tls.address()));
 
     let node = Arc::new(open_node(settings, server).await?);
     let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
@@ -68,11 +67,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     tracing::info!("listening on http://{address}");
     let secure =
         OptionFuture::from(tls.map(|listener| {
-            axum::serve(listener, router.clone().layer(axum::Extension(OverTls))).into_future()
+            axum::serve(listener, router.clone().layer(axum::Extension(api::OverTls))).into_future()
         }));
     tokio::select! {
         Some(served) = secure => served?,
-        served = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => served?,
+        served = axum::serve(listener, router) => served?,
         _ = interrupt.recv() => {}
         _ = terminate.recv() => if super::shutdown::is_host_stopping().await {
             tracing::info!("the host is shutting down; {}", sandboxes.pause_all().await);

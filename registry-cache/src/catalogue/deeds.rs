@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Catalogue;
 use crate::format::{Format, FormatError};
-use crate::gc::CONCURRENT_REQUESTS;
+use crate::gc::{CONCURRENT_REQUESTS, Card, Standing};
 use crate::store::{Version, Versioned, keys};
 use crate::{Error, MemberId, Result, SnapshotId};
 
@@ -21,6 +21,9 @@ pub struct Deed {
     pub snapshot: SnapshotId,
     /// `None` while it is paused, when any node may take it.
     pub holder: Option<Holder>,
+    /// While it has no holder: the node that lists it, and ends it when its time is over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keeper: Option<MemberId>,
     /// All else that a node needs in order to resume it. Storage keeps this without reading it.
     pub description: serde_json::Value,
 }
@@ -63,15 +66,34 @@ impl Catalogue {
         if self.store.has(&key).await? { Ok(()) } else { Err(Error::Missing { key }) }
     }
 
-    pub(crate) async fn delete_deeds_of(&self, node: MemberId) -> Result<()> {
+    /// Whether a node has been given up, and has not joined again.
+    pub async fn is_fenced(&self, node: MemberId) -> Result<bool> {
+        Ok(Card::read(&self.store, node).await?.is_some_and(|(card, _)| card.standing == Standing::Fenced))
+    }
+
+    /// Deletes the deeds that a fenced node holds. It reads every deed, and shows `others` all the rest.
+    pub(crate) async fn void_deeds_of(&self, node: MemberId, others: &(dyn Fn(Deed) + Sync)) -> Result<()> {
         let visit = |key: String| async move {
             let Some(sandbox) = keys::parse_deed(&key) else { return Ok(()) };
-            match self.deed(sandbox).await {
-                Ok(Some((deed, _))) if deed.holder.as_ref().is_some_and(|it| it.node == node) => {
-                    self.delete_deed(sandbox).await
+            loop {
+                let (deed, version) = match self.deed(sandbox).await {
+                    Ok(Some(found)) => found,
+                    Err(error) if !error.is_damage() => return Err(error),
+                    _ => return Ok(()),
+                };
+                // Asked after the deed was read: a node that has joined again holds its deeds by right.
+                let has_joined = async || {
+                    let card = Card::read(&self.store, node).await?;
+                    Ok::<_, Error>(card.is_some_and(|(card, _)| card.standing != Standing::Fenced))
+                };
+                if deed.holder.as_ref().is_none_or(|it| it.node != node) || has_joined().await? {
+                    others(deed);
+                    return Ok(());
                 }
-                Err(error) if !error.is_damage() => Err(error),
-                _ => Ok(()),
+                // The node may be alive, with an offer on its way. That must fail, or be seen here.
+                if self.replace_deed(deed, Some(&version)).await? {
+                    return self.delete_deed(sandbox).await;
+                }
             }
         };
         self.store
@@ -101,7 +123,8 @@ mod tests {
     fn bytes_are_pinned() {
         let body = concat!(
             r#"{"deed":{"sandbox":"abc","snapshot":"01010101010101010101010101010101","#,
-            r#""holder":{"node":"0202020202020202","boot":"b","place":"p"},"description":{}},"stamp":2}"#
+            r#""holder":{"node":"0202020202020202","boot":"b","place":"p"},"keeper":"0303030303030303","#,
+            r#""description":{}},"stamp":2}"#
         );
         let bytes = DEED.seal_json(&serde_json::from_str::<Stamped>(body).unwrap());
         assert_eq!(bytes[..bytes.len() - 16], [b"AENVDEED\x01\0\0\0", body.as_bytes()].concat());

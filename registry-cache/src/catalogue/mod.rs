@@ -2,6 +2,7 @@
 //!
 //! Each is one small object, found by its key alone, so no lookup lists the store or slows as it grows.
 
+mod api_keys;
 mod builds;
 mod checkpoints;
 mod contexts;

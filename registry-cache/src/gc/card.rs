@@ -57,7 +57,7 @@ impl Card {
         Self { id, role, place, standing: Standing::Active, call: 0, roots, publishing, written_at, stamp: 0 }
     }
 
-    pub(super) async fn read(store: &Store, id: MemberId) -> Result<Option<(Self, Version)>> {
+    pub(crate) async fn read(store: &Store, id: MemberId) -> Result<Option<(Self, Version)>> {
         let decode = |bytes: &[u8]| match MEMBER.open_json::<Self>(bytes)? {
             card if card.id == id => Ok(card),
             _ => Err(FormatError::damaged("the record of another member")),

@@ -46,7 +46,7 @@ pub(crate) use member::Member;
 pub use member::Membership;
 pub use object::Object;
 pub use report::{Amount, CollectError, DEFAULT_GRACE, DEFAULT_KEEP_BUILD_CACHE, Options, Report, Stage};
-pub use roll::fence;
+pub use roll::{fence, fence_node};
 pub(crate) use state::State;
 
 pub(crate) const CONCURRENT_REQUESTS: usize = 64;

@@ -10,7 +10,7 @@ use super::card::{Card, Role, Standing};
 use super::state::State;
 use super::{CONCURRENT_REQUESTS, CollectError, Object, Options, Report, Stage};
 use crate::store::keys;
-use crate::{Catalogue, MemberId, Result, Store};
+use crate::{Catalogue, Deed, MemberId, Result, Store};
 
 /// The roots of all members, once each has heard `call`, which must be in the state already.
 pub async fn roots(
@@ -85,13 +85,24 @@ pub async fn call_aside(store: &Store) -> Result<u64> {
 /// sandboxes that it was running are lost.
 /// Returns who it was, or `None` if there is no such member.
 pub async fn fence(store: &Store, id: MemberId) -> Result<Option<Card>> {
+    let card = fence_card(store, id).await?;
+    if card.as_ref().is_some_and(|card| card.role == Role::Node) {
+        Catalogue::new(store.clone()).void_deeds_of(id, &drop).await?;
+    }
+    Ok(card)
+}
+
+/// The same for a node, even one that has left no card. `others` is shown every deed that is still good.
+pub async fn fence_node(store: &Store, id: MemberId, others: &(dyn Fn(Deed) + Sync)) -> Result<()> {
+    fence_card(store, id).await?;
+    Catalogue::new(store.clone()).void_deeds_of(id, others).await
+}
+
+async fn fence_card(store: &Store, id: MemberId) -> Result<Option<Card>> {
     while let Some((mut card, version)) = Card::read(store, id).await? {
         (card.standing, card.roots) = (Standing::Fenced, Vec::new());
         if card.write(store, Some(&version)).await? {
             disarm(store, &card).await?;
-            if card.role == Role::Node {
-                Catalogue::new(store.clone()).delete_deeds_of(id).await?;
-            }
             return Ok(Some(card));
         }
     }

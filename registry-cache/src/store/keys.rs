@@ -50,8 +50,10 @@ pub const FOLDERS: &[&str] = &[
     CONTEXTS,
     "expiries",
     "gc",
+    "cluster",
 ];
 
+pub const API_KEYS: &str = "cluster/keys";
 pub const GC_STATE: &str = "gc/state";
 pub const GC_LISTS: &str = "gc/lists";
 pub const MEMBERS: &str = "gc/members";

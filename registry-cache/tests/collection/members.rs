@@ -42,7 +42,13 @@ async fn a_silent_node_stops_all_deleting_until_an_operator_fences_it() {
 
     assert!(gc::fence(&site.store, MemberId::random()).await.unwrap().is_none());
     let holder = Some(Holder { node: who.id, boot: String::new(), place: String::new() });
-    let running = Deed { sandbox: "running".into(), snapshot: snapshot.id, holder, description: ().into() };
+    let running = Deed {
+        sandbox: "running".into(),
+        snapshot: snapshot.id,
+        holder,
+        keeper: None,
+        description: ().into(),
+    };
     assert!(node.catalogue().replace_deed(running, None).await.unwrap());
     gc::fence(&site.store, who.id).await.unwrap().unwrap();
     site.collect(FOR_EVER).await;

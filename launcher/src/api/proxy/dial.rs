@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use aenv_transport::provider;
 use aenv_vmm::{AGENT_PORT, Connection, Guest};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -14,7 +15,6 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use crate::sandbox::Network;
-use crate::tls::provider;
 
 /// Long enough for a guest that is frozen for a capture.
 const PATIENCE: Duration = Duration::from_secs(60);

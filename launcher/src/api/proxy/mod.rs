@@ -20,7 +20,7 @@ use super::Api;
 use super::error::ApiError;
 use super::requests::DEFAULT_TIMEOUT_SECONDS;
 use crate::error::Error;
-use crate::key::same_secret;
+use aenv_transport::same_secret;
 use crate::sandbox::State::Parked;
 use crate::sandbox::{Connect, Content, Sandbox, Size, Visit};
 use exchange::Target;

@@ -14,11 +14,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::Api;
+use crate::api::{Api, OverTls};
 use crate::api::error::ApiError;
 use crate::error::Error;
-use crate::key::same_secret;
-use crate::tls::OverTls;
+use aenv_transport::same_secret;
 
 const LINK_SECONDS: i64 = 3600;
 const MAX_ARCHIVE: u64 = 32 << 30;

@@ -1,23 +1,30 @@
 //! Which sandbox and port a request is meant for, if any.
 
-use aenv_vmm::AGENT_PORT;
+use aenv_envd_control::AGENT_PORT;
+use aenv_transport::same_secret;
 use axum::extract::{Query, Request};
 use axum::http::header::HOST;
 use axum::http::{HeaderMap, Method};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::api::error::ApiError;
-use crate::api::is_api_path;
-use crate::key::same_secret;
-use crate::sandbox::is_id;
+use crate::ids::is_id;
+use crate::{API_KEY, is_api_path};
 
 pub const SANDBOX_ID: [&str; 2] = ["x-agentenv-sandbox-id", "e2b-sandbox-id"];
 pub const SANDBOX_PORT: [&str; 2] = ["x-agentenv-target-port", "e2b-sandbox-port"];
 pub const ACCESS_TOKEN: &str = "x-access-token";
 pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadRoute {
+    #[error("/proxy needs the header {0}")]
+    Lacks(&'static str),
+    #[error("the target port {0:?} is not from 1 to 65535")]
+    Port(String),
+}
 
 pub struct Route {
     /// If there is none, only a token or a signature says which.
@@ -29,7 +36,7 @@ pub struct Route {
 
 impl Route {
     /// `None` leaves it to the API. Under `/proxy`, that prefix is taken off the request.
-    pub fn of(request: &mut Request) -> Result<Option<Self>, ApiError> {
+    pub fn of(request: &mut Request) -> Result<Option<Self>, BadRoute> {
         let token = header(request.headers(), &[ACCESS_TOKEN]);
         if let Some((port, id)) = header(request.headers(), &[HOST.as_str()]).as_deref().and_then(in_host) {
             return Ok(Some(Self { sandbox: Some(id), port, token, signed: Signed::of(request) }));
@@ -39,15 +46,15 @@ impl Route {
         let (sandbox, port) = (header(headers, &SANDBOX_ID), header(headers, &SANDBOX_PORT));
         let port = match port {
             None if is_explicit => {
-                return Err(ApiError::invalid("/proxy needs the header x-agentenv-target-port"));
+                return Err(BadRoute::Lacks(SANDBOX_PORT[0]));
             }
             None => AGENT_PORT,
-            Some(text) => (text.parse().ok().filter(|&port| port > 0)).ok_or_else(|| {
-                ApiError::invalid(format!("the target port {text:?} is not from 1 to 65535"))
-            })?,
+            Some(text) => {
+                (text.parse().ok().filter(|&port| port > 0)).ok_or_else(|| BadRoute::Port(text.clone()))?
+            }
         };
         if is_explicit && sandbox.is_none() {
-            return Err(ApiError::invalid("/proxy needs the header x-agentenv-sandbox-id"));
+            return Err(BadRoute::Lacks(SANDBOX_ID[0]));
         }
         // Some SDKs send envd's routing headers with API calls too.
         let is_for_api = is_api_path(request.uri().path()) && (port == AGENT_PORT || is_keyed(headers));
@@ -63,7 +70,7 @@ impl Route {
 }
 
 /// The query of a signed file URL, which comes with no headers and may name no sandbox.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Signed {
     #[serde(default)]
     path: String,
@@ -71,7 +78,8 @@ pub struct Signed {
     username: String,
     signature: String,
     signature_expiration: Option<String>,
-    #[serde(skip)]
+    /// Always set from the method, whatever the query says.
+    #[serde(default)]
     reads: bool,
 }
 
@@ -82,7 +90,7 @@ impl Signed {
         Some(Self { reads: [Method::GET, Method::HEAD].contains(request.method()), ..signed })
     }
 
-    fn is_by(&self, token: &str) -> bool {
+    pub fn is_by(&self, token: &str) -> bool {
         let fields = [self.path.as_str(), if self.reads { "read" } else { "write" }, &self.username, token]
             .into_iter()
             .chain(self.signature_expiration.as_deref());
@@ -95,7 +103,7 @@ impl Signed {
 
 /// `Authorization` does not count, since that may be meant for the guest's server.
 fn is_keyed(headers: &HeaderMap) -> bool {
-    headers.contains_key(crate::api::API_KEY)
+    headers.contains_key(API_KEY)
 }
 
 fn header(headers: &HeaderMap, names: &[&str]) -> Option<String> {

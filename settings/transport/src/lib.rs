@@ -1,0 +1,40 @@
+//! Listening and connecting, with or without TLS.
+//!
+//! A [`Listener`] serves clients, or through [`Trust`] the other parts of a cluster. Those show a shared secret with
+//! each request, and with TLS also a certificate, both ways. Renewed certificates are taken up within a minute.
+
+mod listener;
+mod pem;
+mod trust;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tokio::net::TcpStream;
+use tokio_util::either::Either;
+
+pub use listener::Listener;
+pub use pem::provider;
+pub use trust::Trust;
+
+pub type Stream = Either<TcpStream, Box<tokio_rustls::TlsStream<TcpStream>>>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot listen on {address}")]
+    Listen { address: SocketAddr, source: io::Error },
+    #[error("cannot read {path}")]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{path} holds no {what} in PEM")]
+    Lacks { path: PathBuf, what: &'static str },
+    #[error("{certificate} cannot be used with {with}")]
+    Unusable { certificate: PathBuf, with: PathBuf, source: Box<dyn std::error::Error + Send + Sync> },
+}
+
+/// Hashes are compared, so that not even the length shows.
+pub fn same_secret(secret: &[u8], offered: &[u8]) -> bool {
+    Sha256::digest(secret)[..].ct_eq(&Sha256::digest(offered)[..]).into()
+}
