@@ -6,8 +6,12 @@ import os
 import pytest
 from e2b import Sandbox
 
-from support import PATHS, PATIENT
+from support import PATHS, PATIENT, cluster
 from support.node import Node
+
+
+def pytest_addoption(parser):
+    parser.addoption("--through-gateway", action="store_true", help="let a cluster stand in for the shared node")
 
 
 def pytest_collection_modifyitems(items):
@@ -57,8 +61,12 @@ def serving(settings):
 
 
 @pytest.fixture(scope="session")
-def shared_node(fallback):
-    yield from serving(fallback)
+def shared_node(fallback, request):
+    if request.config.getoption("--through-gateway"):
+        with cluster.running(nodes=2, apart=False, **fallback) as nodes:
+            yield nodes
+    else:
+        yield from serving(fallback)
 
 
 @pytest.fixture(scope="session")

@@ -2,54 +2,20 @@
 
 import collections
 import os
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from chaos.faults import Injector
+from chaos.play import SEED, play
 from chaos.store import breakable
 from chaos.worker import Worker
 from support.disk import small_disk
 from support.node import Node
 from support.s3 import minio
 
-SEED = os.environ.get("AENV_CHAOS_SEED", "1")
-OPERATIONS = int(os.environ.get("AENV_CHAOS_OPERATIONS", "50"))
-FAULTS = int(os.environ.get("AENV_CHAOS_FAULTS", "5"))
-SECONDS = int(os.environ.get("AENV_CHAOS_SECONDS", "1800"))
 WORKERS = 2
 # Slots that are kept ready.
 SPARES = 16
-
-
-def play(workers, injector):
-    stop, deadline = threading.Event(), time.monotonic() + SECONDS
-
-    def operations():
-        return sum(sum(list(worker.done.values())) for worker in workers)
-
-    def work(worker):
-        try:
-            while not stop.is_set():
-                worker.step()
-        finally:
-            stop.set()
-
-    with ThreadPoolExecutor(len(workers)) as pool:
-        running = [pool.submit(work, worker) for worker in workers]
-        try:
-            for number in range(1, FAULTS + 2):
-                # A few calls get through between two faults, however long the first one took.
-                due = max(OPERATIONS * number // (FAULTS + 1), operations() + 2)
-                while operations() < due and not stop.wait(injector.random.uniform(0.05, 0.5)):
-                    assert time.monotonic() < deadline, f"only {operations()} operations in {SECONDS} seconds"
-                if number <= FAULTS and not stop.is_set():
-                    injector.step()
-        finally:
-            stop.set()
-    for worker in running:
-        worker.result()
 
 
 def assert_nothing_leaked(node):

@@ -17,7 +17,6 @@ from support.layers import debian_python
 from support.node import Node
 from support.s3 import minio
 
-sys.path.insert(0, str(ROOT / "examples"))
 from main_job import COUNTER, ask_counter
 
 CACHE_BOUND = 64 * MIB

@@ -188,7 +188,7 @@ impl Daemon {
         let before =
             source.and_then(|source| self.early_pages.lock().put(source, device.early_pages.clone()));
         if let Some(before) = before {
-            let ranges = before.expected(|range| device.volume.is_local(range));
+            let ranges = device.early_pages.inherit(&before, |range| device.volume.is_local(range));
             self.fuse.keeper().preload(&self.fuse.path(device), &ranges);
         }
     }

@@ -117,7 +117,10 @@ impl Daemon {
                 tracing::info!(%id, copied.bytes_read, copied.bytes_written, "took a guest's memory");
             }
             devices.push(served.sink.clone());
-            self.early_pages.lock().put(id, served.file.device.early_pages.clone());
+            // What a boot reads says nothing of a restore.
+            if served.file.source.is_some() {
+                self.early_pages.lock().put(id, served.file.device.early_pages.clone());
+            }
         }
         if let Some(cause) = attachment.fault() {
             return Err(Error::Faulted(cause.into()));

@@ -7,15 +7,17 @@
 use std::ops::Range;
 
 use parking_lot::Mutex;
+use rand::seq::SliceRandom;
 
-/// A shell's first command needs about three quarters of this.
-const MOST_BYTES: u64 = 12 << 20;
+/// Of one file's reads. A shell's first command needs nearly all of this.
+const MOST_NOTED: u64 = 12 << 20;
+const MOST_PIECES: usize = (20 << 20) / PIECE as usize;
 const PIECE: u64 = 32 << 10;
 /// The kernel reads no more than this for one piece of advice.
 const LONGEST_RUN: u64 = 128 << 10;
 /// A page that was read ahead looks wanted whether or not it was. So each time one piece in this many is left
 /// out, and comes back only if the guest asks for it.
-const LEFT_OUT: u32 = 16;
+const LEFT_OUT: usize = 8;
 
 /// The first reads of one memory file.
 #[derive(Default)]
@@ -23,36 +25,52 @@ pub struct EarlyPages(Mutex<Noted>);
 
 #[derive(Default)]
 struct Noted {
-    reads: Vec<Range<u64>>,
-    bytes: u64,
+    /// In ascending order.
+    read_ahead: Vec<Range<u64>>,
+    /// The others.
+    faults: Vec<Range<u64>>,
+    fault_bytes: u64,
 }
 
 impl EarlyPages {
     pub fn note(&self, read: Range<u64>) {
         let mut noted = self.0.lock();
-        if noted.bytes < MOST_BYTES {
-            noted.bytes += read.end - read.start;
-            noted.reads.push(read);
+        let ahead = noted.read_ahead.get(noted.read_ahead.partition_point(|run| run.end < read.end));
+        if noted.fault_bytes < MOST_NOTED && ahead.is_none_or(|run| read.start < run.start) {
+            noted.fault_bytes += read.end - read.start;
+            noted.faults.push(read);
         }
     }
 
-    /// What to read ahead in a later file of the same guest, in ascending order.
-    pub fn expected(&self, is_local: impl Fn(Range<u64>) -> bool) -> Vec<Range<u64>> {
-        let pieces = |Range { start, end }: Range<u64>| {
-            (start..end).step_by(PIECE as usize).map(move |at| at..end.min(at + PIECE))
+    /// Returns what to read ahead in this file, given an earlier one of the same guest.
+    pub fn inherit(&self, earlier: &Self, is_local: impl Fn(Range<u64>) -> bool) -> Vec<Range<u64>> {
+        let cut = |ranges: &[Range<u64>]| -> Vec<_> {
+            let pieces = |&Range { start, end }: &Range<u64>| {
+                (start..end).step_by(PIECE as usize).map(move |at| at..end.min(at + PIECE))
+            };
+            ranges.iter().flat_map(pieces).collect()
         };
-        let mut pieces: Vec<_> = self.0.lock().reads.iter().cloned().flat_map(pieces).collect();
-        pieces.retain(|piece| !rand::random_ratio(1, LEFT_OUT) && is_local(piece.clone()));
+        let (mut pieces, mut older) = {
+            let earlier = earlier.0.lock();
+            (cut(&earlier.faults), cut(&earlier.read_ahead))
+        };
+        older.shuffle(&mut rand::rng());
+        pieces.extend(older.split_off(older.len() / LEFT_OUT));
+        pieces.truncate(MOST_PIECES);
+        pieces.retain(|piece| is_local(piece.clone()));
         pieces.sort_unstable_by_key(|piece| piece.start);
+
         let mut runs = Vec::<Range<u64>>::new();
         for piece in pieces {
             match runs.last_mut() {
+                Some(run) if piece.end <= run.end => {}
                 Some(run) if piece.start <= run.end && piece.end - run.start <= LONGEST_RUN => {
-                    run.end = run.end.max(piece.end);
+                    run.end = piece.end
                 }
                 _ => runs.push(piece),
             }
         }
+        self.0.lock().read_ahead.clone_from(&runs);
         runs
     }
 }
@@ -61,15 +79,28 @@ impl EarlyPages {
 mod tests {
     use super::*;
 
+    fn bytes(runs: &[Range<u64>], within: Range<u64>) -> u64 {
+        runs.iter().filter(|run| within.contains(&run.start)).map(|run| run.end - run.start).sum()
+    }
+
     #[test]
-    fn most_of_the_first_reads_are_expected_again_and_nothing_else() {
-        let (pages, absent) = (EarlyPages::default(), 1 << 20);
+    fn what_a_guest_asks_for_is_read_ahead_at_once_and_what_it_does_not_fades() {
+        let (mut pages, absent, far) = (EarlyPages::default(), 1 << 20, 1 << 30);
         (0..1000).for_each(|number| pages.note(number * PIECE..(number + 1) * PIECE));
-        let runs = pages.expected(|piece| piece.start >= absent);
-        assert!(runs.iter().all(|run| run.start >= absent && run.end <= MOST_BYTES));
-        assert!(runs.iter().all(|run| run.end - run.start <= LONGEST_RUN));
-        assert!(runs.is_sorted_by(|before, after| before.end <= after.start));
-        let bytes: u64 = runs.iter().map(|run| run.end - run.start).sum();
-        assert!((MOST_BYTES / 2..MOST_BYTES - absent).contains(&bytes), "{bytes}");
+        for generation in 0..30 {
+            let next = EarlyPages::default();
+            let runs = next.inherit(&pages, |piece| piece.start >= absent);
+            assert!(runs.iter().all(|run| run.start >= absent && run.end - run.start <= LONGEST_RUN));
+            let (old, new) = (bytes(&runs, 0..far), bytes(&runs, far..u64::MAX));
+            match generation {
+                0 => assert_eq!((old, new), (MOST_NOTED - absent, 0)),
+                1 => assert_eq!(new, 200 * PIECE),
+                29 => assert!(old < 1 << 20 && new > 140 * PIECE, "{old} {new}"),
+                _ => {}
+            }
+            runs.into_iter().for_each(|run| next.note(run));
+            (0..200).for_each(|number| next.note(far + number * PIECE..far + (number + 1) * PIECE));
+            pages = next;
+        }
     }
 }

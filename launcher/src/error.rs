@@ -35,6 +35,8 @@ pub enum Error {
     Interrupted,
     #[error("the node is shutting down")]
     ShuttingDown,
+    #[error("the node is being drained, and no other has taken this")]
+    Draining,
     #[error("storage failed: {0}")]
     StorageFault(String),
     #[error("cannot write the sandbox's record")]
@@ -43,6 +45,10 @@ pub enum Error {
     #[error(transparent)]
     Catalogue(#[from] aenv_registry_cache::Error),
     #[error(transparent)]
+    Cluster(#[from] aenv_cluster::Error),
+    #[error(transparent)]
+    OtherNode(#[from] aenv_cluster::CallError),
+    #[error(transparent)]
     Blockd(#[from] aenv_blockd_client::Error),
     #[error("the sandbox's network cannot be set up")]
     Network(#[from] aenv_network::Error),
@@ -50,4 +56,11 @@ pub enum Error {
     Vmm(#[from] aenv_vmm::Error),
     #[error(transparent)]
     Guest(#[from] aenv_vmm::GuestError),
+}
+
+impl Error {
+    /// Whether all that is known is that the sandbox is not on this node.
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::NotFound { ended: None | Some(EndReason::Moved(_)), .. })
+    }
 }

@@ -5,13 +5,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use aenv_registry_cache::Catalogue;
 use aenv_registry_cache::format::Format;
 use aenv_transport::same_secret;
 use jiff::Timestamp;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::Mutex;
 
 const KEYS: Format = Format { name: "list of keys", magic: *b"AENVKEYS", version: 1 };
 /// Each request is compared with them all.
@@ -21,9 +23,16 @@ pub const MOST_KEYS: usize = 1000;
 pub struct Keys {
     /// With none, any key will do, though one must be sent: a web page cannot add that header to a request unasked.
     own: Option<String>,
-    path: PathBuf,
+    shelf: Shelf,
     added: RwLock<Vec<AddedKey>>,
     changing: Mutex<()>,
+}
+
+/// Where the added keys are kept.
+pub enum Shelf {
+    File(PathBuf),
+    /// A cluster's nodes share them. None is known until [`Keys::reload`].
+    Store(Catalogue),
 }
 
 /// The key itself is not kept.
@@ -37,12 +46,23 @@ pub struct AddedKey {
 }
 
 impl Keys {
-    pub fn open(own: Option<String>, path: PathBuf) -> io::Result<Self> {
-        let added = match KEYS.read_file(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            read => read?,
+    pub fn open(own: Option<String>, shelf: Shelf) -> io::Result<Self> {
+        let added = match &shelf {
+            Shelf::File(path) if path.try_exists()? => KEYS.read_file(path)?,
+            _ => Vec::new(),
         };
-        Ok(Self { own, path, added: added.into(), changing: Mutex::default() })
+        Ok(Self { own, shelf, added: added.into(), changing: Mutex::default() })
+    }
+
+    /// Takes up what other nodes have changed.
+    pub async fn reload(&self) -> aenv_registry_cache::Result<()> {
+        let _only_one = self.changing.lock().await;
+        if let Shelf::Store(catalogue) = &self.shelf
+            && let Some(added) = catalogue.api_keys(KEYS).await?
+        {
+            *self.added.write() = added;
+        }
+        Ok(())
     }
 
     pub fn accepts(&self, offered: &[u8]) -> bool {
@@ -70,28 +90,47 @@ impl Keys {
         self.added.read().clone()
     }
 
-    /// Returns it with the key, or `None` if there are too many. It blocks.
-    pub fn add(&self, name: String) -> io::Result<Option<(AddedKey, String)>> {
+    /// Returns it with the key, or `None` if there are too many.
+    pub async fn add(&self, name: String) -> io::Result<Option<(AddedKey, String)>> {
         let (key, id) = (generate(), hex::encode(rand::random::<[u8; 8]>()));
         let added = AddedKey { id, name, created_at: Timestamp::now(), sha256: Sha256::digest(&key).into() };
-        self.change(|keys| (keys.len() < MOST_KEYS).then(|| keys.push(added.clone())).map(|()| (added, key)))
+        let has_it = |keys: &[AddedKey]| keys.iter().any(|it| it.id == added.id);
+        self.change(|keys| keys.extend((keys.len() < MOST_KEYS && !has_it(keys)).then(|| added.clone())))
+            .await?;
+        Ok(has_it(&self.list()).then(|| (added.clone(), key)))
     }
 
-    /// Returns whether there was one. It blocks.
-    pub fn revoke(&self, id: &str) -> io::Result<bool> {
-        self.change(|keys| keys.extract_if(.., |key| key.id == id).count() > 0)
+    /// Returns whether there was one.
+    pub async fn revoke(&self, id: &str) -> io::Result<bool> {
+        let mut was_there = false;
+        self.change(|keys| was_there |= keys.extract_if(.., |key| key.id == id).count() > 0).await?;
+        Ok(was_there)
     }
 
-    /// No power cut may bring a revoked key back, or damage the list.
-    fn change<T>(&self, change: impl FnOnce(&mut Vec<AddedKey>) -> T) -> io::Result<T> {
-        let (_only_one, mut keys) = (self.changing.lock(), self.list());
-        let (outcome, staged) = (change(&mut keys), self.path.with_extension("staged"));
-        KEYS.write_file(&staged, &keys)?;
-        File::open(&staged)?.sync_all()?;
-        fs::rename(staged, &self.path)?;
+    async fn change(&self, mut change: impl FnMut(&mut Vec<AddedKey>)) -> io::Result<()> {
+        let _only_one = self.changing.lock().await;
+        let keys = match &self.shelf {
+            Shelf::Store(catalogue) => {
+                catalogue.change_api_keys(KEYS, change).await.map_err(io::Error::other)?
+            }
+            Shelf::File(path) => {
+                let (mut keys, path) = (self.list(), path.clone());
+                change(&mut keys);
+                tokio::task::spawn_blocking(move || write(&path, &keys).map(|()| keys)).await??
+            }
+        };
         *self.added.write() = keys;
-        crate::records::sync(&self.path).map(|()| outcome)
+        Ok(())
     }
+}
+
+/// No power cut may bring a revoked key back, or damage the list.
+fn write(path: &Path, keys: &[AddedKey]) -> io::Result<()> {
+    let staged = path.with_extension("staged");
+    KEYS.write_file(&staged, &keys)?;
+    File::open(&staged)?.sync_all()?;
+    fs::rename(staged, path)?;
+    crate::records::sync(path)
 }
 
 /// Some E2B SDKs accept only this shape.
@@ -119,15 +158,17 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn bytes_are_pinned() {
+    #[tokio::test]
+    async fn bytes_are_pinned() {
         let (dir, sha256) = (tempfile::tempdir().unwrap(), hex::encode(Sha256::digest("secret")));
         let body =
             format!(r#"[{{"id":"i","name":"n","created_at":"2026-01-01T00:00:00Z","sha256":"{sha256}"}}]"#);
         let path = dir.path().join("keys");
         fs::write(&path, KEYS.seal(body.as_bytes())).unwrap();
-        let keys = Keys::open(Some("own".into()), path.clone()).unwrap();
-        assert!(keys.accepts(b"secret") && !keys.may_manage(b"secret") && !keys.revoke("other").unwrap());
+        let keys = Keys::open(Some("own".into()), Shelf::File(path.clone())).unwrap();
+        assert!(
+            keys.accepts(b"secret") && !keys.may_manage(b"secret") && !keys.revoke("other").await.unwrap()
+        );
         let bytes = fs::read(path).unwrap();
         assert_eq!(bytes[..bytes.len() - 16], [b"AENVKEYS\x01\0\0\0", body.as_bytes()].concat());
     }
@@ -141,7 +182,7 @@ mod tests {
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 
         fs::write(&path, "\u{feff}mine\r\n").unwrap();
-        let policy = Keys::open(load_or_generate(&path).ok(), dir.path().join("keys")).unwrap();
+        let policy = Keys::open(load_or_generate(&path).ok(), Shelf::File(dir.path().join("keys"))).unwrap();
         assert!(policy.accepts(b"mine") && !policy.accepts(b"min") && !policy.accepts(b""));
     }
 }

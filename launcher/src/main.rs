@@ -4,9 +4,10 @@
 //! devices and gives their paths to a VMM; it never touches a byte of a disk or of guest memory.
 //!
 //! `api` turns requests into calls on `sandbox`, where one task owns each sandbox's state. `node` holds what
-//! those tasks share, and `commands` has what a person runs.
+//! those tasks share, `cluster` is what a node does only among others, and `commands` has what a person runs.
 
 mod api;
+mod cluster;
 mod collection;
 mod commands;
 mod error;

@@ -12,6 +12,7 @@ use aenv_vmm::{Shape, SlotPool, Vmm};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock, Semaphore, watch};
 
+use crate::cluster::Ties;
 use crate::error::{Error, Result};
 use crate::host::GuestImage;
 use crate::memory::Memory;
@@ -37,6 +38,10 @@ pub struct Means {
 pub struct Node {
     pub catalogue: Catalogue,
     pub deeds: Deeds,
+    /// It changes when the node is given up. Records of another are void.
+    pub life: u64,
+    /// `None` for a node on its own.
+    pub cluster: Option<Ties>,
     pub blockd: Client,
     pub memory: Memory,
     pub vmm: Arc<dyn Vmm>,
@@ -45,6 +50,8 @@ pub struct Node {
     pub guest_image: GuestImage,
     pub blanks: Mutex<HashMap<Shape, Arc<OnceCell<SnapshotId>>>>,
     pub starts: Semaphore,
+    /// Each start has a clone, also while it waits its turn.
+    pub under_way: Arc<()>,
     /// Apart, so that a parked sandbox never queues behind starts that are waiting for memory.
     pub wakes: Semaphore,
     pub start_limit: Duration,
@@ -58,7 +65,8 @@ impl Node {
     pub fn new(
         catalogue: Catalogue,
         me: Holder,
-        blockd: Client,
+        (blockd, life): (Client, u64),
+        cluster: Option<Ties>,
         Means { vmm, slots, uplink, guest_image }: Means,
         settings: &ServerSettings,
     ) -> Self {
@@ -67,7 +75,10 @@ impl Node {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let starts = Semaphore::new(cores * STARTS_PER_CORE);
         Self {
-            deeds: Deeds::new(catalogue.clone(), me),
+            deeds: Deeds::new(catalogue.clone(), me, cluster.is_some()),
+            life,
+            cluster,
+            under_way: Arc::default(),
             memory: Memory::new(settings.memory_limit),
             catalogue,
             blockd,
@@ -82,6 +93,26 @@ impl Node {
             containment: settings.containment,
             door: Arc::new(true.into()),
             faults,
+        }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|ties| *ties.is_draining.borrow())
+    }
+
+    pub fn refuse_if_draining(&self) -> Result<()> {
+        if self.is_draining() { Err(Error::Draining) } else { Ok(()) }
+    }
+
+    /// How many VMs are starting, or waiting to.
+    pub fn starting(&self) -> u32 {
+        Arc::strong_count(&self.under_way) as u32 - 1
+    }
+
+    /// Waits until this node has been given up, and blockd has started anew.
+    pub async fn given_up(&self) {
+        while self.blockd.await_life(self.life).await.is_err() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 

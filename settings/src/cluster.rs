@@ -16,7 +16,7 @@ const DEFAULT_DRAIN_SECONDS: u32 = 60;
 const DEFAULT_GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 const DEFAULT_CLUSTER_ADDR: &str = "0.0.0.0:8001";
 const DEFAULT_PEER_ADDR: &str = "0.0.0.0:8002";
-const DEFAULT_GATEWAY_ADDR: &str = "127.0.0.1:8080";
+pub const GATEWAY_PORT: u16 = 8080;
 const DEFAULT_SCHEDULER_ADDR: &str = "0.0.0.0:9090";
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -288,7 +288,7 @@ impl GatewayArgs {
             }
             _ => return Err(invalid("tls-addr", "TLS needs all of it, --tls-cert and --tls-key")),
         };
-        let address = address(&self.gateway_addr, file.gateway_addr, DEFAULT_GATEWAY_ADDR)?;
+        let address = address(&self.gateway_addr, file.gateway_addr, &format!("127.0.0.1:{GATEWAY_PORT}"))?;
         Ok(GatewaySettings { cluster, address, tls })
     }
 }

@@ -22,8 +22,8 @@ use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
 pub use cluster::{
-    Cluster, Credentials, Etcd, GatewayArgs, GatewaySettings, KeyPair, Membership, SchedulerArgs,
-    SchedulerSettings,
+    Cluster, Credentials, Etcd, GATEWAY_PORT, GatewayArgs, GatewaySettings, KeyPair, Membership,
+    SchedulerArgs, SchedulerSettings,
 };
 pub use containment::{Containment, LEAST_OPERATIONS, LEAST_RATE, MOST_RATE};
 pub use duration::parse_duration;

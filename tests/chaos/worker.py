@@ -20,7 +20,7 @@ class Member:
     # The snapshots that it may go back to.
     past: list = field(default_factory=list)
     paused: bool = False
-    # Its pause was said to be captured, so no fault here may end it.
+    # Its pause was said to be safe enough, so no fault here may end it.
     safe: bool = False
 
 
@@ -29,6 +29,10 @@ def on_disk(files):
 
 
 class Worker:
+    # The pauses that no fault may lose, and how snapshots are asked for.
+    safe_waits = ("captured", "durable")
+    snapshot_waits = ("", "", "?wait=durable")
+
     def __init__(self, url, seed, patience):
         self.client, self.random, self.name = Client(url, patience), random.Random(seed), seed
         self.members, self.snapshots = [], {}
@@ -101,7 +105,7 @@ class Worker:
 
     def snapshot(self, member):
         self.wake(member)
-        memory, query = self.random.random() < 0.7, self.random.choice(["", "", "?wait=durable"])
+        memory, query = self.random.random() < 0.7, self.random.choice(self.snapshot_waits)
         taken = self.post(member, f"snapshots{query}", {"memory": memory}).json()["snapshotID"]
         self.snapshots[taken] = dict(member.files) if memory else on_disk(member.files)
         member.past.append(taken)
@@ -113,7 +117,7 @@ class Worker:
         memory, wait = self.random.random() < 0.85, self.random.choice(["frozen", "captured", "durable"])
         self.post(member, f"pause?wait={wait}", {"memory": memory}, also=[409])
         member.files = member.files if memory else on_disk(member.files)
-        member.paused, member.safe = True, wait != "frozen"
+        member.paused, member.safe = True, wait in self.safe_waits
 
     def rollback(self, member):
         if not (past := [snapshot for snapshot in member.past if snapshot in self.snapshots]):

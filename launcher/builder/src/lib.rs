@@ -65,6 +65,11 @@ impl Builder {
         })
     }
 
+    /// How many builds run or wait their turn.
+    pub fn count_under_way(&self) -> usize {
+        self.running.lock().len()
+    }
+
     pub fn catalogue(&self) -> &Catalogue {
         &self.catalogue
     }

@@ -18,6 +18,7 @@ use crate::{Entries, Error, Registration, Result, Roster};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const KEEP_LOST: Duration = Duration::from_secs(24 * 3600);
 const KEEP_REQUESTS: Duration = Duration::from_secs(3600);
 /// Idempotency keys that come within this time of each other share a lease.
@@ -71,8 +72,25 @@ impl Etcd {
         Ok(Roster::new(self.read_roster().await?.0))
     }
 
-    /// Keeps `roster` current until etcd fails, and returns why. Call it again after that.
-    pub async fn follow_roster(&self, roster: &watch::Sender<Arc<Roster>>) -> Error {
+    /// Keeps `roster` current for ever. `meanwhile` is called every second or so while etcd is away.
+    pub async fn keep_following<F: Future>(
+        &self,
+        roster: &watch::Sender<Arc<Roster>>,
+        meanwhile: impl Fn() -> F,
+    ) {
+        let mut warned_at = None::<Instant>;
+        loop {
+            let error = self.follow_roster(roster).await;
+            if warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+                tracing::warn!(%error, "the list of nodes may be out of date");
+                warned_at = Some(Instant::now());
+            }
+            meanwhile().await;
+            sleep(RETRY_DELAY).await;
+        }
+    }
+
+    async fn follow_roster(&self, roster: &watch::Sender<Arc<Roster>>) -> Error {
         let (prefix, used) = (self.key("", ""), self.0.current.load(Relaxed));
         let follow = async {
             let (mut entries, revision) = self.read_roster().await?;

@@ -19,9 +19,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::node_id;
 use crate::proto::{Choice, PlaceRequest};
 use crate::wire::{self, Casualty, Hint, KeyRights, NodeStatus, Pause, Whereabouts};
-use crate::{Schedulers, node_id, node_number};
 
 /// For what a node answers from its memory.
 const QUICK: Duration = Duration::from_secs(3);
@@ -33,7 +33,6 @@ const LONG: Duration = Duration::from_secs(600);
 const MAX_BUFFER: usize = 64 << 10;
 const IDLE_CONNECTIONS: usize = 64;
 const IDLE_TIME: Duration = Duration::from_secs(30);
-const HOMING_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Contact {
@@ -57,8 +56,15 @@ pub enum CallError {
     Cut { node: MemberId, cause: String },
     #[error("{message}")]
     Refused { status: StatusCode, message: String },
-    #[error(transparent)]
-    Cluster(#[from] crate::Error),
+}
+
+impl CallError {
+    /// Without the node's name.
+    pub fn cause(self) -> String {
+        let (Self::Unreached { cause, .. } | Self::Cut { cause, .. } | Self::Refused { message: cause, .. }) =
+            self;
+        cause
+    }
 }
 
 type Result<T> = std::result::Result<T, CallError>;
@@ -169,24 +175,6 @@ impl Nodes {
     /// Starts one child of a fork. What is said is the nodes' own business.
     pub async fn start_child<T: DeserializeOwned>(&self, node: &Contact, child: impl Serialize) -> Result<T> {
         self.call(node, "child", child, LONG).await
-    }
-
-    /// Finds a keeper for a sandbox that is on offer, and returns it.
-    pub async fn rehome(
-        &self,
-        schedulers: &Schedulers,
-        sandbox: &str,
-        mut wish: PlaceRequest,
-    ) -> Result<Contact> {
-        loop {
-            let node = Contact::from(schedulers.place(wish.clone()).await?.swap_remove(0));
-            wish.avoid.push(node_number(node.id));
-            match self.adopt(&node, sandbox).await {
-                Err(CallError::Unreached { .. } | CallError::Cut { .. })
-                    if wish.avoid.len() <= HOMING_ATTEMPTS => {}
-                outcome => return outcome.map(|()| node),
-            }
-        }
     }
 
     async fn call<T: DeserializeOwned>(

@@ -15,7 +15,7 @@ use aenv_registry_cache::MemberId;
 use aenv_routing::ids::Tag;
 use serde::{Deserialize, Serialize};
 
-use crate::Contact;
+use crate::{Contact, rank};
 
 pub(crate) const NODES: &str = "nodes";
 pub(crate) const ALIVE: &str = "alive";
@@ -112,6 +112,13 @@ impl Roster {
 
     pub fn tagged(&self, tag: Tag) -> &[Arc<Member>] {
         self.by_tag.get(&tag).map_or(&[], Vec::as_slice)
+    }
+
+    /// The living nodes, the ready ones first, in an order that everyone would choose for this key.
+    pub fn ranked(&self, key: &[u8]) -> Vec<Contact> {
+        let mut living: Vec<_> = self.members().filter(|member| member.is_alive()).collect();
+        living.sort_by_cached_key(|member| (member.state != State::Ready, rank(key, &member.id().0)));
+        living.into_iter().map(|member| member.contact()).collect()
     }
 
     /// The IDs of those that live, in order.

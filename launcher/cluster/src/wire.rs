@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use aenv_registry_cache::{MemberId, SnapshotId};
+use axum::http::HeaderMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,12 @@ pub const GIVEN_UP: &str = "x-aenv-cluster-given-up";
 pub const HINT: &str = "x-aenv-cluster-hint";
 /// In a page of a list: what each item is sorted by, with commas between. Each would do as the next page's token.
 pub const PLACES: &str = "x-aenv-cluster-places";
+
+/// Moves the headers that start with [`RESERVED`] out.
+pub fn take_reserved(headers: &mut HeaderMap) -> HeaderMap {
+    let names: Vec<_> = headers.keys().filter(|name| name.as_str().starts_with(RESERVED)).cloned().collect();
+    names.into_iter().filter_map(|name| Some((name.clone(), headers.remove(name)?))).collect()
+}
 
 /// Which part of a list or a job a node is to deal with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

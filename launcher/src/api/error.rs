@@ -1,12 +1,13 @@
 //! Errors as E2B's clients need them: `{"code": <the status>, "message": …}`, always.
 
 use aenv_blockd_client::{Refusal, RefusalKind};
+use aenv_cluster::wire::Hint;
 use aenv_registry_cache::describe;
 use aenv_vmm::{FailureKind, GuestError};
-use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 
 use crate::error::Error;
@@ -23,6 +24,9 @@ pub struct ApiError {
     reason: Option<&'static str>,
     #[serde(rename = "platformFault", skip_serializing_if = "Option::is_none")]
     platform_fault: Option<bool>,
+    /// For a gateway.
+    #[serde(skip)]
+    hint: Option<Hint>,
 }
 
 impl ApiError {
@@ -33,6 +37,7 @@ impl ApiError {
             error_code: None,
             reason: None,
             platform_fault: None,
+            hint: None,
         }
     }
 
@@ -40,9 +45,18 @@ impl ApiError {
         Self { code: status.as_u16(), ..self }
     }
 
+    pub fn with_hint(self, hint: Hint) -> Self {
+        Self { hint: Some(hint), ..self }
+    }
+
+    pub fn without_hint(self) -> Self {
+        Self { hint: None, ..self }
+    }
+
     /// Says first what did happen.
     pub fn because(self, what: &str) -> Self {
-        Self { message: format!("{what}: {}", self.message), ..self }
+        let message = format!("{what}: {}", self.message);
+        Self { message, ..self.without_hint() }
     }
 
     /// Only for a snapshot, since a 409 on a pause means "paused already".
@@ -64,7 +78,7 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         use aenv_blockd_client::Error::Refused;
-        use aenv_registry_cache::Error::{Name, NoCheckpoint, Unavailable, UnknownName};
+        use aenv_registry_cache::Error::{Fenced, Name, NoCheckpoint, Unavailable, UnknownName};
         let mut message = describe(&error);
         let status = match &error {
             Error::NotFound { .. } => StatusCode::NOT_FOUND,
@@ -97,27 +111,42 @@ impl From<Error> for ApiError {
             }
             Error::Unresponsive(_)
             | Error::ShuttingDown
+            | Error::Draining
+            | Error::Cluster(_)
+            | Error::OtherNode(_)
             | Error::Interrupted
             | Error::StorageFault(_)
-            | Error::Catalogue(Unavailable { .. })
+            | Error::Catalogue(Unavailable { .. } | Fenced(_))
             | Error::Blockd(Refused(Refusal { kind: RefusalKind::StoreUnavailable, .. })) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        if status.is_server_error() {
+        let hint = match &error {
+            Error::Vmm(aenv_vmm::Error::NoFreeSlot(_)) | Error::NoMemory { .. } => Some(Hint::Refused),
+            Error::ShuttingDown | Error::Draining | Error::Catalogue(Fenced(_)) => Some(Hint::Refused),
+            Error::Incompatible { .. } => Some(Hint::Incompatible),
+            _ => error.is_missing().then_some(Hint::Missing),
+        };
+        if status.is_server_error() && hint.is_none() {
             tracing::error!(error = message, "a request failed");
         }
         let ended = if let Error::NotFound { ended, .. } = &error { ended.as_ref() } else { None };
         let (reason, platform_fault) = ended.map(|why| (why.code(), why.is_platform_fault())).unzip();
-        Self { reason, platform_fault, ..Self::new(status, message) }
+        Self { reason, platform_fault, hint, ..Self::new(status, message) }
+    }
+}
+
+impl From<aenv_routing::BadRoute> for ApiError {
+    fn from(error: aenv_routing::BadRoute) -> Self {
+        Self::invalid(error.to_string())
     }
 }
 
 impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
+    fn into_response(mut self) -> Response {
         let status = StatusCode::from_u16(self.code).expect("it came from a status");
-        let mut response = (status, Json(self)).into_response();
+        let mut response = (status, self.hint.take().map(Extension), Json(self)).into_response();
         match status {
             StatusCode::TOO_MANY_REQUESTS => response.headers_mut().insert(RETRY_AFTER, 1.into()),
             // The server has retried already. Three more rounds would only keep the cause from the user.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use aenv_cluster::wire::Scope;
 use aenv_registry_cache::Error::UnknownName;
-use axum::Json;
 use axum::extract::{Path, Query, State};
+use axum::{Extension, Json};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,6 +86,7 @@ pub async fn act(
     State(api): State<Arc<Api>>,
     Path(action): Path<Action>,
     Query(wait): Query<Wait>,
+    scope: Option<Extension<Scope>>,
     Body(job): Body<Job>,
 ) -> Result<Json<Report>, ApiError> {
     if job.metadata.is_empty() {
@@ -103,16 +105,19 @@ pub async fn act(
     let (metadata, expires_at) = (job.metadata.into_iter().collect(), expiry(job.expires_in_seconds)?);
     let order =
         Order { api, action, metadata, timeout: job.timeout, expires_at, content: content(job.memory), wait };
+    let scope = scope.map(|it| *it);
     let work = tokio::spawn(async move {
         let mut report = Report::default();
         // Sandboxes first, so that those which are deleted take no further snapshot.
-        if on_sandboxes {
+        if on_sandboxes && scope != Some(Scope::Store) {
             report.sandboxes = order.on_sandboxes().await;
         }
         if on_snapshots {
             let done = format!("{} sandboxes were dealt with, but not all snapshots", report.sandboxes.len());
-            report.snapshots =
-                order.on_snapshots().await.map_err(|error| ApiError::from(error).because(&done))?;
+            report.snapshots = order
+                .on_snapshots(scope == Some(Scope::Node))
+                .await
+                .map_err(|error| ApiError::from(error).because(&done))?;
         }
         report.failed =
             report.sandboxes.iter().chain(&report.snapshots).filter(|it| it.error.is_some()).count();
@@ -129,7 +134,7 @@ impl Order {
             for record in self.api.sandboxes.list().into_iter().map(|view| view.record) {
                 let has =
                     |(key, value): &(String, String)| record.spec.terms.metadata.get(key) == Some(value);
-                let is_passed_over = self.action == Action::Extend && record.state.is_paused();
+                let is_passed_over = self.action == Action::Extend && record.is_paused();
                 if self.metadata.iter().all(has) && !is_passed_over && seen.insert(record.id.clone()) {
                     actions.push(self.on_sandbox(record.id.clone()));
                 }
@@ -175,9 +180,9 @@ impl Order {
         item.error = wait.await.err();
     }
 
-    async fn on_snapshots(&self) -> Result<Vec<Item>, Error> {
+    async fn on_snapshots(&self, only_pending: bool) -> Result<Vec<Item>, Error> {
         let (wanted, mut after, mut items) =
-            (Selection { sandbox: None, metadata: &self.metadata }, None, Vec::new());
+            (Selection { sandbox: None, metadata: &self.metadata, only_pending }, None, Vec::new());
         loop {
             let page = self.api.sandboxes.checkpoints.list(wanted, after.as_deref(), PAGE).await?;
             let affected = page.iter().filter(|it| self.action == Action::Delete || it.expires_at.is_some());

@@ -155,7 +155,7 @@ pub async fn latest_metrics(
     let ids: Vec<_> = several.sandbox_ids.split(',').collect();
     within("the count of sandbox_ids", ids.len().try_into().ok(), 1..=PAGE_SIZE)?;
     let latest = ids.into_iter().map(async |id| {
-        let sandbox = api.sandboxes.get(id).ok().filter(|it| !it.view().record.state.is_paused())?;
+        let sandbox = api.sandboxes.get(id).ok().filter(|it| !it.view().record.is_paused())?;
         Some((id.to_owned(), metrics_of(&sandbox).await.pop()?))
     });
     Ok(Json(LatestMetrics {

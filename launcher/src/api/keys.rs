@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_routing::offered_key;
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
@@ -9,10 +10,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Api;
 use super::error::ApiError;
 use super::requests::Body;
 use super::responses::whole_milliseconds;
-use super::{Api, offered_key};
 use crate::key::{AddedKey, Keys, MOST_KEYS};
 
 const MAX_NAME: usize = 200;
@@ -52,7 +53,7 @@ pub async fn add(
     if !(1..=MAX_NAME).contains(&name.chars().count()) {
         return Err(ApiError::invalid(format!("a key's name has 1 to {MAX_NAME} characters")));
     }
-    let (added, key) = manage(api, &headers, |keys| keys.add(name))
+    let (added, key) = manage(api, &headers, |keys| async move { keys.add(name).await })
         .await?
         .ok_or_else(|| ApiError::invalid(format!("there are {MOST_KEYS} keys already; revoke one first")))?;
     tracing::info!(id = added.id, name = added.name, "a key was added");
@@ -62,7 +63,13 @@ pub async fn add(
 /// List the keys that have been added
 #[utoipa::path(get, path = "/api-keys", responses((status = 200, description = "Oldest first", body = Vec<ApiKey>)))]
 pub async fn list(State(api): State<Arc<Api>>, headers: HeaderMap) -> Result<Json<Vec<ApiKey>>, ApiError> {
-    Ok(Json(manage(api, &headers, |keys| Ok(keys.list())).await?.into_iter().map(Into::into).collect()))
+    Ok(Json(
+        manage(api, &headers, |keys| async move { Ok(keys.list()) })
+            .await?
+            .into_iter()
+            .map(Into::into)
+            .collect(),
+    ))
 }
 
 /// Revoke a key
@@ -73,22 +80,27 @@ pub async fn revoke(
     headers: HeaderMap,
 ) -> Result<StatusCode, ApiError> {
     let wanted = id.clone();
-    if !manage(api, &headers, move |keys| keys.revoke(&wanted)).await? {
+    if !manage(api, &headers, |keys| async move { keys.revoke(&wanted).await }).await? {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "no key has that ID; `aenv key list` shows them"));
     }
     tracing::info!(id, "a key was revoked");
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn manage<T: Send + 'static>(
+/// A task of its own, so that a client that goes away cannot leave the keys half changed.
+async fn manage<T, F>(
     api: Arc<Api>,
     headers: &HeaderMap,
-    work: impl FnOnce(&Keys) -> std::io::Result<T> + Send + 'static,
-) -> Result<T, ApiError> {
+    work: impl FnOnce(Arc<Keys>) -> F,
+) -> Result<T, ApiError>
+where
+    T: Send + 'static,
+    F: Future<Output = std::io::Result<T>> + Send + 'static,
+{
     if !offered_key(headers).is_some_and(|key| api.keys.may_manage(key)) {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "only the server's own key can manage keys"));
     }
-    let done = tokio::task::spawn_blocking(move || work(&api.keys)).await.expect("it does not panic");
+    let done = tokio::spawn(work(api.keys.clone())).await.expect("it does not panic");
     done.map_err(|error| {
         ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot write the keys: {error}"))
     })

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use aenv_registry_cache::Name;
-use axum::Json;
 use axum::extract::{Query, State};
-use axum::response::{AppendHeaders, IntoResponse};
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
@@ -45,7 +45,7 @@ enum Order {
 /// others come and go.
 type Place = (i128, String);
 
-/// List this node's sandboxes
+/// List sandboxes
 #[utoipa::path(get, path = "/sandboxes", params(Filter), 
     responses((status = 200, description = "The header `X-Next-Token` leads to the next page", body = Vec<Listed>)))]
 pub async fn list(
@@ -75,9 +75,24 @@ pub async fn list(
     rest.retain(|(place, _)| after.as_ref().is_none_or(|after| in_order(after, place).is_lt()));
     rest.sort_unstable_by(|(a, _), (b, _)| in_order(a, b));
 
-    let token = (rest.len() > limit).then(|| &rest[limit - 1].0).map(|(time, id)| format!("{time}.{id}"));
-    let page: Vec<_> = rest.iter().take(limit).map(|(_, record)| Listed::new(record)).collect();
-    Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page)))
+    let items = rest.iter().take(limit).map(|((time, id), record)| (token(*time, id), Listed::new(record)));
+    Ok(page(items, rest.len() > limit))
+}
+
+/// The places of a page's items, by which a gateway merges the pages of several nodes.
+#[derive(Clone)]
+pub struct Places(pub Vec<String>);
+
+/// Each item comes with its place, as a token.
+pub fn page<T: Serialize>(items: impl IntoIterator<Item = (String, T)>, has_more: bool) -> Response {
+    let (places, items): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+    let token = places.last().filter(|_| has_more).map(|token| ("x-next-token", token.clone()));
+    (AppendHeaders(token), Extension(Places(places)), Json(items)).into_response()
+}
+
+/// Tokens sort as their places do.
+pub fn token(nanoseconds: i128, id: &str) -> String {
+    format!("{nanoseconds:019}.{id}")
 }
 
 /// A filter with no tag matches every tag of that name.

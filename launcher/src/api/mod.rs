@@ -1,6 +1,7 @@
 //! The HTTP front: E2B's control plane and the proxy to guests, on one port.
 
 mod cache;
+mod cluster;
 mod create;
 mod diff;
 mod drives;
@@ -24,11 +25,11 @@ mod templates;
 
 use std::sync::Arc;
 
+use aenv_routing::{MAX_BODY, is_api_path, offered_key};
 use aenv_settings::{Containment, ServerSettings, Serving, Settings};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -41,30 +42,6 @@ use crate::key::Keys;
 use crate::sandbox::Sandboxes;
 use error::ApiError;
 
-const API_KEY: &str = "x-api-key";
-/// Far above any real request. Environment variables and metadata make up nearly all of one.
-const MAX_BODY: usize = 1 << 20;
-/// The first parts of the control plane's paths, those that aenv does not serve included.
-const API_ROOTS: [&str; 17] = [
-    "sandboxes",
-    "sandboxes-cold",
-    "v2",
-    "v3",
-    "templates",
-    "default-templates",
-    "snapshots",
-    "volumes",
-    "volumecontent",
-    "openapi.json",
-    "secrets",
-    "teams",
-    "images",
-    "cache",
-    "api-keys",
-    "jobs",
-    "outcomes",
-];
-
 /// An extension of the requests that clients sent over TLS.
 #[derive(Clone)]
 pub struct OverTls;
@@ -76,7 +53,7 @@ pub struct Api {
     imports: Arc<Imports>,
     builder: Arc<aenv_builder::Builder>,
     sandboxes: Arc<Sandboxes>,
-    keys: Keys,
+    keys: Arc<Keys>,
     /// What clients build a sandbox's host names from. Without one they would use E2B's.
     domain: String,
     /// The largest guest that this host could hold.
@@ -87,13 +64,19 @@ pub struct Api {
     diffs: Semaphore,
 }
 
-pub fn router(
+pub struct Routers {
+    pub for_clients: Router,
+    /// There is one on a node of a cluster.
+    pub for_cluster: Option<Router>,
+}
+
+pub fn routers(
     settings: &Settings,
     server: &ServerSettings,
     sandboxes: Arc<Sandboxes>,
-    keys: Keys,
+    keys: Arc<Keys>,
     port: u16,
-) -> std::io::Result<Router> {
+) -> std::io::Result<Routers> {
     let host_memory_mib =
         nix::sys::sysinfo::sysinfo().ok().and_then(|host| (host.ram_total() >> 20).try_into().ok());
     let imports = Imports::new(settings.clone(), server.serving.registries.clone());
@@ -133,7 +116,15 @@ pub fn router(
         .layer(map_response(error::ensure_json))
         .with_state(api.clone());
     // Outside the routing, which would add its own headers to a guest's answers.
-    Ok(Router::new().fallback_service(control).layer(from_fn_with_state(api, proxy::divert)))
+    let for_clients =
+        Router::new().fallback_service(control).layer(from_fn_with_state(api.clone(), proxy::divert));
+    Ok(Routers { for_cluster: cluster::router(&api, for_clients.clone()), for_clients })
+}
+
+impl Api {
+    fn is_in_cluster(&self) -> bool {
+        self.sandboxes.node().cluster.is_some()
+    }
 }
 
 fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
@@ -168,6 +159,7 @@ fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(keys::add, keys::list))
         .routes(routes!(keys::revoke))
         .routes(routes!(pull::pull))
+        .routes(routes!(cluster::nodes))
         .merge(cache::routes())
         .merge(templates::routes())
 }
@@ -176,15 +168,6 @@ fn keyed_routes() -> OpenApiRouter<Arc<Api>> {
 #[utoipa::path(get, path = "/health", responses((status = 200, description = "It does", body = Object)))]
 async fn health() -> axum::Json<serde_json::Value> {
     axum::Json(serde_json::json!({ "status": "ok" }))
-}
-
-fn offered_key(headers: &HeaderMap) -> Option<&[u8]> {
-    let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
-    headers.get(API_KEY).map(|key| key.as_bytes()).or_else(bearer)
-}
-
-fn is_api_path(path: &str) -> bool {
-    path.split('/').nth(1).is_some_and(|root| API_ROOTS.contains(&root))
 }
 
 async fn require_key(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {

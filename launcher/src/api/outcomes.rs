@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_registry_cache::SnapshotId;
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use axum::response::{AppendHeaders, IntoResponse};
+use axum::response::IntoResponse;
 use futures::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,10 +15,10 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
-use super::list::{parse_metadata, parse_token};
+use super::list::{page, parse_metadata, parse_token, token};
 use super::requests::{PAGE_SIZE, within};
 use super::responses::{state_name, whole_milliseconds};
-use crate::sandbox::{Outcome, View};
+use crate::sandbox::{EndReason, Outcome, View};
 
 /// The reason must be had while the store is down, which may be the reason.
 const STORE_PATIENCE: Duration = Duration::from_secs(3);
@@ -43,7 +43,7 @@ pub struct Described {
     ended_at: Option<Timestamp>,
     /// How long its guest has waited for storage, in all.
     storage_stall_ms: u64,
-    /// Whether the node's shutdown has paused it, which cuts off its commands' streams.
+    /// Whether a shutdown or a drain of its node has paused it, and cut off its commands' streams.
     paused_by_node: bool,
     /// Whether its VMM gives no answer now, or gave none when the sandbox was killed or timed out.
     vmm_unresponsive: bool,
@@ -68,11 +68,13 @@ pub struct Filter {
 pub async fn info(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Result<Json<Described>, ApiError> {
     Ok(Json(match api.sandboxes.find_current(&id).await {
         Ok(sandbox) => of_living(&api, &sandbox.view()).await,
+        // The node where it did end knows why.
+        Err(error) if error.is_missing() && api.is_in_cluster() => return Err(error.into()),
         Err(error) => of_ended(&api, &*api.sandboxes.outcomes.get(&id).ok_or(error)?).await,
     }))
 }
 
-/// List the sandboxes that have ended on this node, the earliest first
+/// List the sandboxes that have ended, the earliest first
 #[utoipa::path(get, path = "/outcomes", params(Filter),
     responses((status = 200, description = "The header `X-Next-Token` leads to the next page", body = Vec<Described>)))]
 pub async fn list(
@@ -93,11 +95,10 @@ pub async fn list(
     });
     // One that had moved, or lost its record, may be back.
     rest.retain(|it| !api.sandboxes.has(&it.id));
+    rest.retain(|it| !(api.is_in_cluster() && matches!(it.reason, EndReason::Moved(_))));
     rest.sort_unstable_by(|a, b| place(a).cmp(&place(b)));
-    let token =
-        (rest.len() > limit).then(|| place(&rest[limit - 1])).map(|(time, id)| format!("{time}.{id}"));
-    let page = join_all(rest.iter().take(limit).map(|it| of_ended(&api, it))).await;
-    Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page)))
+    let described = join_all(rest.iter().take(limit).map(|it| of_ended(&api, it))).await;
+    Ok(page(rest.iter().map(|it| token(place(it).0, &it.id)).zip(described), rest.len() > limit))
 }
 
 async fn of_living(api: &Api, view: &View) -> Described {

@@ -2,6 +2,8 @@
 //!
 //! Successes are remembered. A server can die between making something and that, so what a request makes carries the
 //! request's [`Mark`], and a handler looks for that first.
+//!
+//! A repeated create may come to another node of a cluster. So the first one notes in etcd that the key is its own.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,6 +11,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use aenv_cluster::wire::Hint;
 use aenv_registry_cache::format::Format;
 use axum::body::to_bytes;
 use axum::extract::{Request, State};
@@ -16,19 +19,23 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::cluster::GivenUp;
 use super::error::ApiError;
 use super::{Api, MAX_BODY};
+use crate::error::Error;
 use crate::ledger::Ledger;
 
 const ANSWER: Format = Format { name: "an answer", magic: *b"AENVANSR", version: 1 };
 const HEADER: &str = "idempotency-key";
 const MAX_KEY: usize = 255;
 /// The last parts of the paths that make something.
-const MAKERS: [&str; 4] = ["/sandboxes", "/sandboxes-cold", "/fork", "/snapshots"];
+const MAKERS: [&str; 4] = [CREATES[0], CREATES[1], "/fork", "/snapshots"];
+const CREATES: [&str; 2] = ["/sandboxes", "/sandboxes-cold"];
 
 /// The same for every repeat of a request, and for no other.
 #[derive(Clone)]
@@ -107,8 +114,27 @@ pub async fn answer_once(
     }
     // A task of its own, so that what it makes waits for the retry of a client that has gone.
     let first = tokio::spawn(async move {
-        let (_turn, response) = (turn, next.run(Request::from_parts(head, body.into())).await);
+        let (_turn, node) = (turn, api.sandboxes.node());
+        let is_create = CREATES.iter().any(|end| head.uri.path().ends_with(end));
+        let (etcd, me) =
+            (node.cluster.as_ref().filter(|_| is_create).map(|ties| &ties.etcd), node.deeds.node());
+        let given_up = head.extensions.get().map(|GivenUp(node)| *node);
+        match OptionFuture::from(etcd.map(|etcd| etcd.claim_request(&key, me, given_up))).await {
+            Some(Err(error)) => {
+                let error = ApiError::from(Error::from(error));
+                return error.because("an Idempotency-Key cannot be honoured for now").into_response();
+            }
+            Some(Ok(first)) if first != me => {
+                let message = format!("the node {first} has this Idempotency-Key");
+                return ApiError::new(StatusCode::CONFLICT, message)
+                    .with_hint(Hint::AnsweredBy(first))
+                    .into_response();
+            }
+            _ => {}
+        }
+        let response = next.run(Request::from_parts(head, body.into())).await;
         if response.status() != StatusCode::CREATED {
+            _ = OptionFuture::from(etcd.map(|etcd| etcd.release_request(&key, me))).await;
             return response;
         }
         let body = to_bytes(response.into_body(), usize::MAX).await.expect("it is in memory");

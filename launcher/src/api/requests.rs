@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+pub use aenv_routing::PAGE_SIZE;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use jiff::Timestamp;
@@ -16,7 +17,6 @@ use super::responses::Durability;
 use crate::sandbox::{Content, Size};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
-pub const PAGE_SIZE: u32 = 100;
 /// Firecracker's limit.
 const CPUS: RangeInclusive<u32> = 1..=32;
 const MIN_MEMORY_MIB: u32 = 128;

@@ -105,7 +105,7 @@ struct Lifecycle {
 }
 
 pub fn state_name(record: &Record) -> &'static str {
-    if record.state.is_paused() { "paused" } else { "running" }
+    if record.is_paused() { "paused" } else { "running" }
 }
 
 impl Summary {
@@ -150,7 +150,7 @@ impl Listed {
             paused_retention_seconds: record.spec.terms.retention_seconds,
             expires_at: record.expires_at().map(whole_milliseconds),
             durability: match (&record.state, record.publication) {
-                (State::Running(_) | State::Parked, _) => None,
+                _ if !record.is_paused() => None,
                 (State::Pausing { .. }, _) => Some(Durability::Frozen),
                 (_, Publication::Offered) => Some(Durability::Durable),
                 _ => Some(Durability::Captured),
@@ -172,7 +172,7 @@ impl Detail {
             limits: terms.allowance.on(&api.containment).into(),
             lifecycle: Lifecycle { auto_resume: terms.auto_resume, on_timeout: terms.on_timeout },
             pause_mode: match (&record.state, record.content) {
-                (State::Running(_) | State::Parked, _) => None,
+                _ if !record.is_paused() => None,
                 (State::Pausing { content: Content::Full, .. }, _)
                 | (State::Paused { .. }, Content::Full) => Some("full"),
                 _ => Some("filesystem"),

@@ -13,7 +13,7 @@ use super::repeats::{Marked, mark};
 use super::requests::{self, Body, DEFAULT_TIMEOUT_SECONDS, Wait, content, retention};
 use super::responses::{Connection, Detail, Durability};
 use crate::error::Error;
-use crate::sandbox::{Amendment, Connect, Connected, EndReason, Fork, OnTimeout, Pause, Sandbox};
+use crate::sandbox::{Amendment, Born, Connect, Connected, EndReason, Fork, OnTimeout, Pause, Sandbox};
 
 const DEFAULT_REFRESH_SECONDS: u32 = 15;
 
@@ -60,7 +60,7 @@ pub async fn resume(
     Path(id): Path<String>,
     Body(body): Body<requests::Connect>,
 ) -> Answer<Connection> {
-    if !api.sandboxes.find(&id).await?.view().record.state.is_paused() {
+    if !api.sandboxes.find(&id).await?.view().record.is_paused() {
         return Err(ApiError::new(StatusCode::CONFLICT, format!("the sandbox {id} is running already")));
     }
     Ok((StatusCode::CREATED, take_up(&api, &id, body).await?.1))
@@ -131,7 +131,8 @@ pub async fn fork(
     Body(body): Body<requests::Fork>,
 ) -> Answer<Vec<Child>> {
     let (count, mark) = (body.count()?, mark(marked));
-    let mut children: Vec<_> = api.sandboxes.marked(mark.as_deref()).into_iter().map(Ok).collect();
+    let mut children: Vec<_> =
+        api.sandboxes.marked(mark.as_deref()).into_iter().map(Born::Here).map(Ok).collect();
     if children.is_empty() {
         children =
             api.sandboxes.find(&id).await?.fork(Fork { count, timeout_seconds: body.timeout, mark }).await?;
@@ -139,7 +140,7 @@ pub async fn fork(
     // The parent has moved on, so those that an earlier server did not start cannot be made up for.
     children.resize_with(count, || Err(Error::Interrupted));
     let children = children.into_iter().map(|child| match child {
-        Ok(sandbox) => Child::Sandbox(Connection::new(&api, &sandbox.view().record)),
+        Ok(born) => Child::Sandbox(Connection::new(&api, &born.record())),
         Err(error) => Child::Error(error.into()),
     });
     Ok((StatusCode::CREATED, Json(children.collect())))

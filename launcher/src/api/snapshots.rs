@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aenv_cluster::wire::Scope;
 use aenv_registry_cache::{Name, SnapshotId};
-use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
-use axum::response::{AppendHeaders, IntoResponse};
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::ApiError;
-use super::list::parse_metadata;
+use super::list::{page, parse_metadata};
 use super::repeats::{Marked, mark};
 use super::requests::{Body, PAGE_SIZE, Wait, content, expiry, within};
 use super::responses::{Detail, Durability, whole_milliseconds};
@@ -116,6 +117,9 @@ pub async fn take(
         mark: mark(marked),
     };
     let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await.map_err(ApiError::of_snapshot)?;
+    // Other nodes would go on starting what the name meant before.
+    let wait =
+        if name.is_some() && api.is_in_cluster() { Wait { wait: Some(Durability::Durable) } } else { wait };
     let described = match wait.wait {
         Some(Durability::Durable) => {
             describe(&api, &template.id.to_string(), wait).await.map_err(|error| {
@@ -143,6 +147,7 @@ pub async fn info(
     responses((status = 200, description = "The header `X-Next-Token` leads to the next page", body = Vec<Described>)))]
 pub async fn list(
     State(api): State<Arc<Api>>,
+    scope: Option<Extension<Scope>>,
     Query(filter): Query<Filter>,
 ) -> Result<impl IntoResponse, ApiError> {
     let limit = within("limit", filter.limit, 1..=PAGE_SIZE)?.unwrap_or(PAGE_SIZE) as usize;
@@ -152,17 +157,20 @@ pub async fn list(
         return Err(ApiError::invalid("nextToken is not one that this server gave"));
     }
     let metadata = filter.metadata.as_deref().map_or(Ok(Vec::new()), parse_metadata)?;
-    let (checkpoints, wanted) = (&api.sandboxes.checkpoints, Selection { sandbox, metadata: &metadata });
-    let mut page = match name {
+    let only_pending = scope.is_some_and(|it| *it == Scope::Node);
+    let (checkpoints, wanted) =
+        (&api.sandboxes.checkpoints, Selection { sandbox, metadata: &metadata, only_pending });
+    let mut found = match name {
         _ if sandbox.is_some_and(|id| !is_id(id)) => Vec::new(),
         Some(name) => checkpoints.find(name).await?.into_iter().collect(),
         None => checkpoints.list(wanted, after, limit + 1).await?,
     };
-    let token = (page.len() > limit).then(|| page[limit - 1].place()).flatten();
-    page.truncate(limit);
-    page.retain(|it| it.template.checkpoint.as_ref().is_some_and(|checkpoint| wanted.has(checkpoint)));
-    let page = page.into_iter().map(Described::from);
-    Ok((AppendHeaders(token.map(|token| ("x-next-token", token))), Json(page.collect::<Vec<_>>())))
+    found.retain(|it| it.template.checkpoint.as_ref().is_some_and(|checkpoint| wanted.has(checkpoint)));
+    let has_more = found.len() > limit;
+    Ok(page(
+        found.into_iter().take(limit).filter_map(|it| Some((it.place()?, Described::from(it)))),
+        has_more,
+    ))
 }
 
 /// Delete a snapshot

@@ -3,7 +3,7 @@
 //!
 //! When room runs short the node reclaims from its guests, then parks the idle ones, then refuses to start more.
 
-mod host;
+pub mod host;
 mod relief;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -70,6 +70,18 @@ impl Memory {
     pub fn take(&self) -> Room<'_> {
         self.starting.fetch_add(1, Relaxed);
         Room(self)
+    }
+
+    /// How many more VMs could start with nothing reclaimed, if none were starting.
+    pub fn room(&self, host: host::Host) -> u32 {
+        let under_limit = self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(self.used.load(Relaxed)));
+        (host.available.saturating_sub(host.reserve()).min(under_limit) / START_COST) as u32
+    }
+
+    /// From 0 to 1.
+    pub fn share_used(&self, host: host::Host) -> f32 {
+        let of_limit = self.limit.map_or(0.0, |limit| self.used.load(Relaxed) as f32 / limit as f32);
+        (1.0 - host.available as f32 / host.total as f32).max(of_limit).min(1.0)
     }
 
     /// How much would have to be freed for one more VM to start.

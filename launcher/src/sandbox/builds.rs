@@ -9,13 +9,13 @@ use aenv_builder::{Builder, Host, HostError, Login, Workshop};
 use aenv_network::Policy;
 use aenv_registry_cache::Error::UnknownName;
 use aenv_registry_cache::{RunConfig, Snapshot, SnapshotId, describe};
+use aenv_routing::ids::{new_sandbox_id, new_token};
 use aenv_vmm::{Guest, Init, RootDrive, Shape};
 use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::machine::{Entry, Label, Machine};
 use super::origin::Origin;
-use super::record::{new_id, new_token};
 use super::{Allowance, Content, Sandboxes, Template};
 use crate::error::Error;
 use crate::imports::{self, Import, Imports, Progress};
@@ -121,9 +121,9 @@ impl Host for BuildHost {
         let (node, aenv_builder::Origin { snapshot, disk_size, config }) = (&self.sandboxes.node, from);
         let content = if shape.is_some() { Content::DiskOnly } else { Content::Full };
         let origin = Origin::of(node, *snapshot, content, shape.unwrap_or_default()).await?;
-        let id = new_id();
+        let id = new_sandbox_id(node.deeds.node());
         let init = Init {
-            access_token: new_token(),
+            access_token: new_token(&id),
             hostname: id.clone(),
             sandbox_id: id,
             template_id: snapshot.to_string(),

@@ -37,6 +37,9 @@ struct Pending {
     template: Template,
     /// False once a later checkpoint has been given its name.
     has_name: bool,
+    /// The node's, when it was taken.
+    #[serde(default)]
+    life: u64,
 }
 
 impl Pending {
@@ -66,6 +69,8 @@ pub struct Shown {
 pub struct Selection<'a> {
     pub sandbox: Option<&'a str>,
     pub metadata: &'a [(String, String)],
+    /// Leaves out those that are in the store.
+    pub only_pending: bool,
 }
 
 impl Selection<'_> {
@@ -98,7 +103,11 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn open(node: Arc<Node>, folder: PathBuf) -> std::io::Result<Arc<Self>> {
-        let found: Vec<Pending> = records::read_all(&folder, PENDING, |_| {})?;
+        let mut found: Vec<Pending> = records::read_all(&folder, PENDING, |_| {})?;
+        for void in found.extract_if(.., |it| it.life != node.life) {
+            tracing::error!(id = %void.template.id, "a snapshot was lost when this node was given up");
+            records::remove(&folder.join(void.template.id.to_string()))?;
+        }
         let pending = Mutex::new(found.iter().map(|it| (it.template.id, it.clone())).collect());
         let locks = std::array::from_fn(|_| Default::default());
         let all = Arc::new(Self {
@@ -114,7 +123,7 @@ impl Checkpoints {
     }
 
     pub fn add(self: &Arc<Self>, template: Template) -> Result<()> {
-        let (id, new) = (template.id, Pending { template, has_name: true });
+        let (id, new) = (template.id, Pending { template, has_name: true, life: self.node.life });
         let mut pending = self.pending.lock();
         for older in pending.values_mut().filter(|it| it.name().is_some() && it.name() == new.name()) {
             older.has_name = false;
@@ -128,6 +137,10 @@ impl Checkpoints {
 
     pub fn pending(&self, reference: &str) -> Option<Template> {
         self.find_pending(reference).map(|pending| pending.template)
+    }
+
+    pub fn count_pending(&self) -> usize {
+        self.pending.lock().len()
     }
 
     pub fn is_pending(&self, id: SnapshotId) -> bool {
@@ -179,7 +192,7 @@ impl Checkpoints {
             OptionFuture::from(found.map(|it| self.show_stored(it.into()))).await.transpose()
         });
         let stored = stored.try_buffered(CONCURRENT_READS.min(limit)).try_filter_map(future::ok);
-        let stored: Vec<_> = stored.take(limit).try_collect().await?;
+        let stored: Vec<_> = stored.take(if wanted.only_pending { 0 } else { limit }).try_collect().await?;
 
         let mut all: Vec<_> =
             pending.into_iter().filter(|it| it.place().as_deref() > after).chain(stored).collect();
@@ -240,6 +253,9 @@ impl Checkpoints {
         self.node.blockd.await_durable(id).await?;
         let _turn = self.lock(&found).await;
         let Some(pending) = self.pending.lock().get(&id).cloned() else { return Ok(()) };
+        if pending.name().is_some() {
+            self.node.deeds.confirm().await?;
+        }
         self.node.catalogue.put_checkpoint(id, pending.checkpoint()).await?;
         if let Some(name) = pending.name() {
             self.node.catalogue.set_name(name, id).await?;
@@ -335,7 +351,8 @@ mod tests {
     fn bytes_are_pinned() {
         let body = concat!(
             r#"{"template":{"id":"01010101010101010101010101010101","parent":null,"disk_size":1,"#,
-            r#""config":{"env":{},"user":null,"workdir":null},"machine":null,"checkpoint":null},"has_name":true}"#
+            r#""config":{"env":{},"user":null,"workdir":null},"machine":null,"checkpoint":null},"#,
+            r#""has_name":true,"life":5}"#
         );
         let bytes = PENDING.seal_json(&serde_json::from_str::<Pending>(body).unwrap());
         assert_eq!(bytes[..bytes.len() - 16], [b"AENVPEND\x01\0\0\0", body.as_bytes()].concat());

@@ -6,7 +6,11 @@
 //!
 //! A deed starts out held, so that a node which later finds none knows that another has ended the sandbox.
 //! Each step is one conditional write, and is safe to repeat.
+//!
+//! In a cluster, one that is held by none has a *keeper*, which lists the sandbox and alone may claim it. Any node can
+//! make itself the keeper. A node that has been given up neither offers nor claims.
 
+use aenv_cluster::wire::Whereabouts;
 use aenv_registry_cache::{Catalogue, Deed, DeedVersion, Holder};
 use serde::Deserialize;
 use serde_json::Value;
@@ -27,11 +31,12 @@ pub enum Change {
 pub struct Deeds {
     catalogue: Catalogue,
     me: Holder,
+    heeds_keepers: bool,
 }
 
 impl Deeds {
-    pub fn new(catalogue: Catalogue, me: Holder) -> Self {
-        Self { catalogue, me }
+    pub fn new(catalogue: Catalogue, me: Holder, heeds_keepers: bool) -> Self {
+        Self { catalogue, me, heeds_keepers }
     }
 
     pub fn node(&self) -> aenv_registry_cache::MemberId {
@@ -45,7 +50,7 @@ impl Deeds {
     /// Makes sure that a sandbox which is this node's has a deed.
     pub async fn establish(&self, record: &Record) -> Result<()> {
         while self.catalogue.deed(&record.id).await?.is_none() {
-            let deed = Deed { holder: Some(self.me.clone()), description: Value::Null, ..offered(record) };
+            let deed = Deed { description: Value::Null, ..self.held(record) };
             if self.catalogue.replace_deed(deed, None).await? {
                 break;
             }
@@ -58,10 +63,12 @@ impl Deeds {
             match self.look(record).await? {
                 Err(change) => return Ok(Some(change)),
                 Ok((Deed { holder: None, .. }, _)) => return Ok(None),
-                Ok((_, version)) if self.catalogue.replace_deed(offered(record), Some(&version)).await? => {
-                    return Ok(None);
+                Ok((_, version)) => {
+                    self.confirm().await?;
+                    if self.catalogue.replace_deed(self.offered(record), Some(&version)).await? {
+                        return Ok(None);
+                    }
                 }
-                Ok(_) => {}
             }
         }
     }
@@ -69,13 +76,12 @@ impl Deeds {
     /// `None` means that the sandbox is this node's.
     pub async fn claim(&self, record: &Record) -> Result<Option<Change>> {
         while record.publication.is_on_offer() {
-            let version = match self.look(record).await? {
+            let version = match tokio::try_join!(self.look(record), self.confirm())?.0 {
                 Err(change) => return Ok(Some(change)),
                 Ok((_, version)) => version,
             };
             // Even if it is held already, since an offer may still be on its way and must then fail.
-            let deed = Deed { holder: Some(self.me.clone()), ..offered(record) };
-            if self.catalogue.replace_deed(deed, Some(&version)).await? {
+            if self.catalogue.replace_deed(self.held(record), Some(&version)).await? {
                 break;
             }
         }
@@ -96,6 +102,42 @@ impl Deeds {
         })
     }
 
+    pub async fn whereabouts(&self, sandbox: &str) -> Result<Whereabouts> {
+        Ok(match self.catalogue.deed(sandbox).await?.map(|(deed, _)| deed) {
+            None => Whereabouts::NoDeed,
+            Some(Deed { holder: Some(holder), .. }) => Whereabouts::HeldBy(holder.node),
+            Some(deed) => Whereabouts::Offered { keeper: deed.keeper, pause: described(&deed)?.pause() },
+        })
+    }
+
+    /// Makes this node the keeper of a sandbox that is on offer. `note` must make its record last first.
+    pub async fn keep<F>(&self, sandbox: &str, note: impl Fn(Record) -> F) -> Result<Option<Record>>
+    where
+        F: Future<Output = Result<Record>>,
+    {
+        loop {
+            let (found, ()) =
+                tokio::try_join!(async { Ok(self.catalogue.deed(sandbox).await?) }, self.confirm())?;
+            let Some((deed @ Deed { holder: None, .. }, version)) = found else { return Ok(None) };
+            let record = note(described(&deed)?).await?;
+            if self
+                .catalogue
+                .replace_deed(Deed { keeper: Some(self.me.node), ..deed }, Some(&version))
+                .await?
+            {
+                return Ok(Some(record));
+            }
+        }
+    }
+
+    /// Fails if this node has been given up.
+    pub async fn confirm(&self) -> Result<()> {
+        match self.catalogue.is_fenced(self.me.node).await? {
+            true => Err(aenv_registry_cache::Error::Fenced(self.me.node).into()),
+            false => Ok(()),
+        }
+    }
+
     pub async fn give_up(&self, sandbox: &str) -> Result<()> {
         Ok(self.catalogue.delete_deed(sandbox).await?)
     }
@@ -108,7 +150,9 @@ impl Deeds {
         };
         let is_this_pause = Some(deed.snapshot) == record.snapshot && !deed.description.is_null();
         let retention = |record: &Record| record.spec.terms.retention_seconds;
+        let other_keeper = deed.keeper.filter(|keeper| self.heeds_keepers && *keeper != self.me.node);
         Ok(match &deed.holder {
+            None if other_keeper.is_some() => Err(Change::Left(other_keeper.map(|it| it.to_string()))),
             None if !is_this_pause || retention(&described(&deed)?) != retention(record) => {
                 Err(Change::PausedAgain(described(&deed)?.into()))
             }
@@ -117,15 +161,20 @@ impl Deeds {
             _ => Ok((deed, version)),
         })
     }
-}
 
-fn offered(record: &Record) -> Deed {
-    let record = Record { publication: Publication::Offered, ..record.clone() };
-    Deed {
-        snapshot: record.snapshot.expect("only a paused sandbox is offered"),
-        description: serde_json::to_value(&record).expect("it is plain data"),
-        sandbox: record.id,
-        holder: None,
+    fn offered(&self, record: &Record) -> Deed {
+        let record = Record { publication: Publication::Offered, ..record.clone() };
+        Deed {
+            snapshot: record.snapshot.expect("only a paused sandbox is offered"),
+            description: serde_json::to_value(&record).expect("it is plain data"),
+            sandbox: record.id,
+            holder: None,
+            keeper: Some(self.me.node),
+        }
+    }
+
+    fn held(&self, record: &Record) -> Deed {
+        Deed { holder: Some(self.me.clone()), keeper: None, ..self.offered(record) }
     }
 }
 

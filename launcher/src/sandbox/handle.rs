@@ -11,6 +11,7 @@ use super::Sandboxes;
 use super::journal::Journal;
 use super::lifecycle::{Amendment, Command, Connect, Connected, Content, Fork, Pause, Reply, TakeSnapshot};
 use super::machine::Machine;
+use super::moves::Born;
 use super::outcome::EndReason;
 use super::record::{Publication, Record, State};
 use super::template::Template;
@@ -124,7 +125,7 @@ impl Sandbox {
         }
     }
 
-    pub async fn fork(&self, wish: Fork) -> Result<Vec<Result<Self>>> {
+    pub async fn fork(&self, wish: Fork) -> Result<Vec<Result<Born>>> {
         self.ask(|reply| Command::Fork(wish, reply)).await
     }
 
@@ -134,6 +135,19 @@ impl Sandbox {
 
     pub async fn roll_back(&self, to: Template, content: Content) -> Result<()> {
         self.ask(|reply| Command::Rollback(to.into(), content, reply)).await
+    }
+
+    /// Whether no call is passing to it.
+    pub fn is_quiet(&self) -> bool {
+        self.traffic.is_quiet_for(Duration::ZERO)
+    }
+
+    pub async fn leave(&self, is_forced: bool) -> Result<bool> {
+        self.ask(|reply| Command::Leave { is_forced, reply }).await
+    }
+
+    pub async fn stay(&self) -> Result<()> {
+        self.ask(Command::Stay).await
     }
 
     pub async fn park_if_idle(&self) -> Result<()> {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use aenv_blockd_client::{Capture, GuestProcess, MachineState, MemoryCapture, MemorySource, Subject};
 use aenv_network::{Link, Policy};
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
+use aenv_routing::ids::new_snapshot_id;
 use aenv_vmm::{BootSpec, Guest, GuestError, Init, Pages, RestoreSpec, Shape, Slot, Vm};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -94,6 +95,7 @@ impl Machine {
         entry: Entry,
         permission: Option<oneshot::Receiver<()>>,
     ) -> Result<(Self, Pass)> {
+        let _under_way = node.under_way.clone();
         let _turn_and_room = match entry {
             Entry::IfThereIsRoom => (node.starts.acquire().await, node.memory.admit().await?),
             Entry::Always => (node.wakes.acquire().await, node.memory.take()),
@@ -266,7 +268,7 @@ impl Machine {
 
     /// Captures a guest that was frozen for this content. It stays frozen. The result must be released.
     pub async fn capture(&self, content: Content, label: Label) -> Result<SnapshotId> {
-        let (id, Label { parent, config, checkpoint }) = (SnapshotId::random(), label);
+        let (id, Label { parent, config, checkpoint }) = (new_snapshot_id(self.node.deeds.node()), label);
         let capture = async {
             let (owner, is_clean) = (self.owner.clone(), content == Content::DiskOnly);
             let memory = if is_clean { None } else { Some(self.save_memory().await?) };

@@ -10,6 +10,7 @@ mod handle;
 mod journal;
 mod lifecycle;
 mod machine;
+mod moves;
 mod origin;
 mod outcome;
 mod record;
@@ -32,13 +33,15 @@ use futures::future::BoxFuture;
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
+pub use aenv_routing::ids::is_id;
 pub use allowance::Allowance;
 pub use checkpoints::{Selection, Shown};
 pub use handle::{Sandbox, View};
 pub use journal::{Entry, Sample};
 pub use lifecycle::{Amendment, Connect, Connected, Content, Fork, Pause, TakeSnapshot};
+pub use moves::{Born, Child};
 pub use outcome::{EndReason, Outcome};
-pub use record::{Network, OnTimeout, Placement, Publication, Record, State, Terms, is_id};
+pub use record::{Network, OnTimeout, Placement, Publication, Record, State, Terms};
 pub use template::{DriveWish, Size, Template, Wish, disk_limit};
 pub use traffic::Visit;
 
@@ -76,11 +79,22 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub async fn create(self: &Arc<Self>, wish: Wish) -> Result<Sandbox> {
-        // A task of its own, so that a client that goes away cannot stop it half done.
+        let all = self.clone();
+        self.start_apart(async move { all.resolve(wish).await }).await
+    }
+
+    /// In a task of its own, so that a client that goes away cannot stop it half done.
+    async fn start_apart(
+        self: &Arc<Self>,
+        plan: impl Future<Output = Result<(Spec, Origin)>> + Send + 'static,
+    ) -> Result<Sandbox> {
+        self.node.refuse_if_draining()?;
         let (all, (reply, answer)) = (self.clone(), oneshot::channel());
         tokio::spawn(async move {
+            let under_way = all.node.under_way.clone();
             let start = async {
-                let (spec, origin) = all.resolve(wish).await?;
+                let (spec, origin) = plan.await?;
+                drop(under_way);
                 all.start(spec, origin).await
             };
             if let Err(Ok(unclaimed)) = reply.send(start.await) {
@@ -88,6 +102,10 @@ impl Sandboxes {
             }
         });
         answer.await.expect("the task answers unless it panics")
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
     }
 
     pub fn blockd(&self) -> &Client {
@@ -100,13 +118,15 @@ impl Sandboxes {
         found.ok_or_else(|| self.not_found(id))
     }
 
-    /// One of this node's own, or a paused one that is on offer in the store.
+    /// One of this node's own, or a paused one that is on offer in the store. In a cluster, the gateway chooses
+    /// who takes those up.
     pub async fn find(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
         match self.get(id) {
             Err(_) if is_id(id) && !self.outcomes.get(id).is_some_and(|it| it.is_final()) => {}
             found => return found,
         }
         match self.node.deeds.find(id).await? {
+            Ok(_) if self.node.cluster.is_some() => Err(Error::NotFound { id: id.into(), ended: None }),
             Ok(mut record) => {
                 let _only_one = self.adopting.lock().await;
                 if self.get(id).is_err() {
@@ -126,7 +146,11 @@ impl Sandboxes {
 
     /// The same, having asked the store whether another node has had it since. It goes on if the store is away.
     pub async fn find_current(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
-        let sandbox = self.find(id).await?;
+        self.unless_taken(self.find(id).await?).await
+    }
+
+    /// If another node has taken it, this node lets go of it first.
+    pub async fn unless_taken(&self, sandbox: Sandbox) -> Result<Sandbox> {
         let record = sandbox.view().record;
         if record.publication.is_on_offer()
             && let Ok(Ok(true)) =
@@ -193,7 +217,7 @@ impl Sandboxes {
     }
 
     fn save(&self, record: &mut Record) -> Result<()> {
-        record.boot = self.node.deeds.boot().into();
+        (record.boot, record.life) = (self.node.deeds.boot().into(), self.node.life);
         SANDBOX.write_file(&self.records.join(&record.id), record).map_err(Error::Record)
     }
 

@@ -14,9 +14,6 @@ use super::{Allowance, Content};
 
 pub const SANDBOX: Format = Format { name: "sandbox", magic: *b"AENVSBOX", version: 1 };
 
-const ID_ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
-const ID_LENGTH: usize = 20;
-
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
@@ -37,7 +34,7 @@ pub struct Record {
     /// The one in which its capture was made.
     #[serde(default)]
     pub captured_in: String,
-    /// Whether the node's shutdown has ever paused it.
+    /// Whether a shutdown or a drain of its node has ever cut its calls off.
     #[serde(default)]
     pub was_paused_by_node: bool,
     /// How long its earlier VMs waited for storage.
@@ -50,6 +47,12 @@ pub struct Record {
     /// The latest snapshots that were asked for with an idempotency key, by the request's mark.
     #[serde(default)]
     pub marked_snapshots: Vec<(String, SnapshotId)>,
+    /// The node's, when this was written.
+    #[serde(default)]
+    pub life: u64,
+    /// It was paused only to move to another node. To clients it is running, and the node that has it resumes it.
+    #[serde(default)]
+    pub is_moving: bool,
 }
 
 /// What the store may know of a sandbox. It is recorded before the store is told.
@@ -158,7 +161,6 @@ impl State {
         }
     }
 
-    /// As clients see it.
     pub fn is_paused(&self) -> bool {
         matches!(self, Self::Pausing { .. } | Self::Paused { .. })
     }
@@ -201,7 +203,20 @@ impl Record {
             stalled_ms: 0,
             may_have_run: false,
             marked_snapshots: Vec::new(),
+            life: 0,
+            is_moving: false,
         }
+    }
+
+    /// As clients see it.
+    pub fn is_paused(&self) -> bool {
+        self.state.is_paused() && !self.is_moving
+    }
+
+    /// Of one that is paused.
+    pub fn pause(&self) -> aenv_cluster::wire::Pause {
+        let snapshot = self.snapshot.expect("a capture is recorded with the pause");
+        aenv_cluster::wire::Pause { snapshot, memory_mib: self.spec.shape.memory_mib }
     }
 
     /// Opens its ports, if they are private. Whoever holds it learns nothing of envd's token.
@@ -213,20 +228,8 @@ impl Record {
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let (State::Pausing { since, .. } | State::Paused { since }) = self.state else { return None };
-        self.spec.terms.retention_seconds.map(|seconds| after(since, seconds))
+        self.spec.terms.retention_seconds.filter(|_| !self.is_moving).map(|seconds| after(since, seconds))
     }
-}
-
-pub fn new_id() -> String {
-    (0..ID_LENGTH).map(|_| char::from(ID_ALPHABET[rand::random_range(..ID_ALPHABET.len())])).collect()
-}
-
-pub fn is_id(text: &str) -> bool {
-    text.len() == ID_LENGTH && text.bytes().all(|byte| ID_ALPHABET.contains(&byte))
-}
-
-pub fn new_token() -> String {
-    hex::encode(rand::random::<[u8; 32]>())
 }
 
 pub fn after(start: Timestamp, seconds: u32) -> Timestamp {
@@ -264,7 +267,8 @@ mod tests {
         ] {
             let marked = format!(r#""marked_snapshots":[["m","{}"]]"#, "03".repeat(16));
             let boots = r#""boot":"b","captured_in":"a","was_paused_by_node":true"#;
-            let end = format!(r#"{boots},"stalled_ms":4,"may_have_run":true,{marked}"#);
+            let end =
+                format!(r#"{boots},"stalled_ms":4,"may_have_run":true,{marked},"life":5,"is_moving":true"#);
             let body = format!(r#"{start}{state},"publication":"{publication}",{end}}}"#);
             let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());

@@ -8,6 +8,7 @@ use aenv_blockd_client::OnFault;
 
 use super::checkpoints::Checkpoints;
 use super::lifecycle::Lifecycle;
+use super::moves::void_reason;
 use super::outcome::{EndReason, OUTCOME, Outcome};
 use super::record::{Placement, Publication, Record, SANDBOX};
 use super::{ENDED, Sandboxes};
@@ -70,8 +71,10 @@ impl Sandboxes {
                 Some(placement) => !strays.remove(&placement.owner),
                 None => may_have_run && record.boot != all.node.deeds.boot(),
             };
-            if is_lost {
-                all.conclude(&record, Outcome::new(&record, EndReason::Lost));
+            let void = void_reason(&record).filter(|_| record.life != all.node.life);
+            if let Some(reason) = void.or(is_lost.then_some(EndReason::Lost)) {
+                strays.extend(record.state.placement().map(|it| it.owner.clone()));
+                all.conclude(&record, Outcome::new(&record, reason));
                 all.bury(&record).await;
                 continue;
             }

@@ -7,7 +7,6 @@ use aenv_registry_cache::describe;
 use aenv_vmm::Slot;
 
 use super::origin::Origin;
-use super::record::new_id;
 use crate::error::Result;
 use crate::node::Node;
 
@@ -28,7 +27,7 @@ impl Site {
         origin: Option<&Origin>,
         memory: MemorySource,
     ) -> Result<Self> {
-        let owner = format!("{name}-{}", &new_id()[..8]);
+        let owner = format!("{name}-{:08x}", rand::random::<u32>());
         let attach = Attach {
             owner: owner.clone(),
             disks: origin.map(|origin| origin.disks),

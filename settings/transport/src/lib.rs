@@ -11,9 +11,11 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpStream;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::either::Either;
 
 pub use listener::Listener;
@@ -37,4 +39,19 @@ pub enum Error {
 /// Hashes are compared, so that not even the length shows.
 pub fn same_secret(secret: &[u8], offered: &[u8]) -> bool {
     Sha256::digest(secret)[..].ct_eq(&Sha256::digest(offered)[..]).into()
+}
+
+/// Waits for SIGTERM or SIGINT, which by themselves do not end a container's first process.
+pub async fn told_to_end() -> io::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        interrupted = tokio::signal::ctrl_c() => interrupted,
+    }
+}
+
+/// Each connection is an open file, and the usual limit is a thousand.
+pub fn allow_most_files() -> io::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }

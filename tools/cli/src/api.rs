@@ -187,7 +187,7 @@ impl Api {
 
     /// The items as the server gave them.
     pub async fn all_pages(&self, path: &str, filter: &[(&str, Option<String>)]) -> Result<Vec<Value>> {
-        let (mut items, mut token) = (Vec::new(), None);
+        let (mut items, mut token, mut is_partial) = (Vec::new(), None, false);
         loop {
             let request =
                 self.control(Method::GET, path).query(filter).query(&[("nextToken", token.as_deref())]);
@@ -197,8 +197,14 @@ impl Api {
                 .get("X-Next-Token")
                 .and_then(|token| token.to_str().ok())
                 .map(String::from);
+            is_partial |= response.headers().contains_key("X-Missing-Nodes");
             items.extend(self.parse::<Vec<Value>>(response).await?);
             if token.as_ref().is_none_or(String::is_empty) {
+                if is_partial {
+                    eprintln!(
+                        "aenv: some nodes do not answer, so the list may be incomplete; see `aenv node list`"
+                    );
+                }
                 return Ok(items);
             }
         }

@@ -82,7 +82,9 @@ pub async fn run(api: &Api, command: Command, json: bool) -> Result<ExitCode> {
     if json {
         writeln!(io::stdout(), "{report:#}")?;
     }
-    for item in ["sandboxes", "snapshots"].iter().filter_map(|kind| report[kind].as_array()).flatten() {
+    for item in
+        ["sandboxes", "snapshots", "nodes"].iter().filter_map(|kind| report[kind].as_array()).flatten()
+    {
         let id = item["id"].as_str().unwrap_or_default();
         match item["error"]["message"].as_str() {
             Some(message) => eprintln!("aenv: {id}: {}", printable(message)),

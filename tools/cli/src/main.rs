@@ -10,6 +10,7 @@ mod job;
 mod key;
 mod list;
 mod logs;
+mod node;
 mod outcome;
 mod output;
 mod pull;
@@ -192,6 +193,9 @@ enum Command {
     /// Add, list and revoke API keys, with the server's own
     #[command(subcommand)]
     Key(key::Command),
+    /// List a cluster's nodes, and drain them
+    #[command(subcommand)]
+    Node(node::Command),
     /// Print the script with which a shell completes these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -332,6 +336,7 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
         Command::Snapshot(command) => return snapshot::run(&api()?, command, json).await,
         Command::Outcome(arguments) => outcome::run(&api()?, arguments, json).await?,
         Command::Job(command) => return job::run(&api()?, command, json).await,
+        Command::Node(command) => node::run(&api()?, command, json).await?,
         Command::Key(command) => key::run(&api()?, command, json).await?,
         Command::Rollback { id, snapshot, source } => {
             api()?.roll_back(&id, &snapshot, !source.from_disk).await?

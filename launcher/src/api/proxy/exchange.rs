@@ -5,6 +5,7 @@
 
 use std::io;
 
+use aenv_routing::{API_KEY, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
 use aenv_vmm::{AGENT_PORT, Guest};
 use axum::body::Body;
 use axum::extract::Request;
@@ -17,8 +18,6 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::dial;
-use super::route::{SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
-use crate::api::API_KEY;
 use crate::key::Keys;
 use crate::sandbox::{Network, Visit};
 

@@ -2,12 +2,13 @@
 
 mod dial;
 mod exchange;
-mod route;
 
 use std::io;
 use std::sync::Arc;
 
+use aenv_cluster::wire::Hint;
 use aenv_registry_cache::describe;
+use aenv_routing::{Route, TRAFFIC_TOKEN};
 use aenv_vmm::{AGENT_PORT, Guest};
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
@@ -20,18 +21,17 @@ use super::Api;
 use super::error::ApiError;
 use super::requests::DEFAULT_TIMEOUT_SECONDS;
 use crate::error::Error;
-use aenv_transport::same_secret;
 use crate::sandbox::State::Parked;
 use crate::sandbox::{Connect, Content, Sandbox, Size, Visit};
+use aenv_transport::same_secret;
 use exchange::Target;
-use route::{Route, TRAFFIC_TOKEN};
 
 /// Takes the requests that are meant for a sandbox, and lets the others go on to the API.
 pub async fn divert(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     match Route::of(&mut request) {
         Ok(Some(route)) => pass_on(&api, route, request).await.into_response(),
         Ok(None) => next.run(request).await,
-        Err(error) => error.into_response(),
+        Err(error) => ApiError::from(error).into_response(),
     }
 }
 
@@ -57,6 +57,12 @@ pub async fn tunnel(
 async fn pass_on(api: &Api, route: Route, request: Request) -> Result<Response, ApiError> {
     let (id, port) = (identify(api, &route)?, route.port);
     let sandbox = api.sandboxes.get(&id).map_err(refusal)?;
+    // A gateway that remembers this node must not hear "paused" of a sandbox that runs on another.
+    let sandbox = if api.is_in_cluster() {
+        api.sandboxes.unless_taken(sandbox).await.map_err(refusal)?
+    } else {
+        sandbox
+    };
     let record = sandbox.view().record;
     if let Some(token) = record.traffic_token().filter(|_| port != AGENT_PORT)
         && !request
@@ -68,7 +74,10 @@ async fn pass_on(api: &Api, route: Route, request: Request) -> Result<Response, 
             "the sandbox's ports are private, and the header E2B-Traffic-Access-Token is missing or wrong";
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
-    if port == AGENT_PORT && request.uri().path() == "/health" && matches!(record.state, Parked) {
+    if port == AGENT_PORT
+        && request.uri().path() == "/health"
+        && (matches!(record.state, Parked) || record.is_moving)
+    {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     // envd checks its token itself, but a stranger is not to cost a restore.
@@ -96,7 +105,7 @@ fn identify(api: &Api, route: &Route) -> Result<String, ApiError> {
         (None, Some(token)) => api
             .sandboxes
             .id_with_token(token)
-            .ok_or_else(|| gone("the sandbox with this token was not found")),
+            .ok_or_else(|| gone("the sandbox with this token was not found").with_hint(Hint::Missing)),
         (None, None) => {
             let signer = api.sandboxes.list().into_iter().find(|view| route.proves(&view.record.token));
             let unknown =
@@ -109,7 +118,7 @@ fn identify(api: &Api, route: &Route) -> Result<String, ApiError> {
 /// Resumes it if its terms say so, and wakes it if it is parked.
 async fn enter(sandbox: &Sandbox) -> Result<(Guest, Visit), ApiError> {
     let record = sandbox.view().record;
-    if record.state.is_paused() && record.spec.terms.auto_resume {
+    if record.is_paused() && record.spec.terms.auto_resume {
         let timeout_seconds = record.spec.terms.timeout_seconds.max(DEFAULT_TIMEOUT_SECONDS);
         let connect =
             Connect { timeout_seconds, content: Content::Full, size: Size::default(), on_timeout: None };
@@ -121,8 +130,9 @@ async fn enter(sandbox: &Sandbox) -> Result<(Guest, Visit), ApiError> {
 
 fn unreachable_port(api: &Api, id: &str, port: u16, error: &io::Error) -> ApiError {
     match api.sandboxes.get(id) {
-        Err(ended) => refusal(ended),
-        Ok(sandbox) if sandbox.view().record.state.is_paused() => paused(id),
+        // Part of the request may have arrived, so it is not for another node to try.
+        Err(ended) => refusal(ended).without_hint(),
+        Ok(sandbox) if sandbox.view().record.is_paused() => paused(id),
         Ok(_) if error.kind() == io::ErrorKind::ConnectionRefused => {
             gone(format!("the sandbox is running, but the port is not open: nothing listens on {port}"))
         }

@@ -14,8 +14,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::{Api, OverTls};
 use crate::api::error::ApiError;
+use crate::api::{Api, OverTls};
 use crate::error::Error;
 use aenv_transport::same_secret;
 

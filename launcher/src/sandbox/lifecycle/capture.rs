@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Lifecycle;
 use crate::error::{Error, Result};
-use crate::sandbox::handle::Sandbox;
 use crate::sandbox::machine::Label;
+use crate::sandbox::moves::{Born, Child};
 use crate::sandbox::record::{Record, State};
 use crate::sandbox::template::Template;
 
@@ -109,7 +109,7 @@ impl Lifecycle {
     pub(super) async fn fork(
         &mut self,
         Fork { count, timeout_seconds, mark }: Fork,
-    ) -> Result<Vec<Result<Sandbox>>> {
+    ) -> Result<Vec<Result<Born>>> {
         self.settle().await?;
         if self.machine.is_some() {
             self.all.node.blockd.await_room().await?;
@@ -124,12 +124,12 @@ impl Lifecycle {
             self.all.release(previous).await;
         }
         // The children start within this step, so that the snapshot cannot be released under them.
-        let origin = self.origin(self.latest_snapshot(), self.record.content).await?;
         let mut spec = self.record.spec.clone();
         spec.terms.timeout_seconds = timeout_seconds.unwrap_or(spec.terms.timeout_seconds);
         spec.forked_from.push(self.record.id.clone());
         spec.mark = mark;
-        Ok(futures::future::join_all((0..count).map(|_| self.all.start(spec.clone(), origin.clone()))).await)
+        let child = Child { spec, snapshot: self.latest_snapshot(), content: self.record.content };
+        self.all.start_children(child, count).await
     }
 
     pub(super) async fn take_snapshot(

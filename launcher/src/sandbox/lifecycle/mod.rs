@@ -6,7 +6,7 @@
 //!    └──── a call ────────▲ ▲───────── connect ───────────┴────────────────┘
 //! ```
 //!
-//! Clients see "parked" as running and "pausing" as paused. A kill, a deadline, the VM's end or a storage
+//! Clients see "parked" as running and "pausing" as paused, and as running too one that is paused to move. A kill, a deadline, the VM's end or a storage
 //! fault ends it from any of them.
 //!
 //! The record changes at the one moment that makes a crash harmless. It says "pausing" once the guest is
@@ -15,6 +15,7 @@
 
 mod amend;
 mod capture;
+mod leave;
 mod offer;
 mod park;
 mod restore;
@@ -34,6 +35,7 @@ use super::Sandboxes;
 use super::handle::{Sandbox, View};
 use super::journal::Journal;
 use super::machine::Machine;
+use super::moves::Born;
 use super::outcome::{EndReason, Outcome};
 use super::record::{self, OnTimeout, Publication, Record, State};
 use super::template::{Size, Template};
@@ -54,13 +56,49 @@ pub enum Command {
     PauseForShutdown(Reply<()>),
     /// Tries at once what a pause has left to do: capturing, and once it is durable, offering.
     Settle(Reply<()>),
-    Fork(Fork, Reply<Vec<Result<Sandbox>>>),
+    Fork(Fork, Reply<Vec<Result<Born>>>),
     Snapshot(TakeSnapshot, Reply<Template>),
     Rollback(Box<Template>, Content, Reply<()>),
     /// Parks it if it is idle now, whatever its terms say.
     Park(Reply<()>),
     Wake(Reply<()>),
+    /// Pauses it so that it can move, and answers whether it has. Unless it is forced, it does not under a call.
+    Leave {
+        is_forced: bool,
+        reply: Reply<bool>,
+    },
+    /// Undoes that, if no other node has taken it.
+    Stay(Reply<()>),
     End(EndReason, Reply<()>),
+}
+
+impl Command {
+    /// Whether its sender must find running a sandbox that is on the move.
+    fn is_clients(&self) -> bool {
+        use Command::{Amend, Connect, Fork, Pause, Rollback, Snapshot, Wake};
+        matches!(
+            self,
+            Connect(..) | Amend(..) | Pause(..) | Fork(..) | Snapshot(..) | Rollback(..) | Wake(..)
+        )
+    }
+
+    fn refuse(self, error: Error) {
+        match self {
+            Self::Connect(_, reply) => drop(reply.send(Err(error))),
+            Self::Fork(_, reply) => drop(reply.send(Err(error))),
+            Self::Snapshot(_, reply) => drop(reply.send(Err(error))),
+            Self::Leave { reply, .. } => drop(reply.send(Err(error))),
+            Self::Amend(_, reply)
+            | Self::Pause(_, reply)
+            | Self::PauseForShutdown(reply)
+            | Self::Settle(reply)
+            | Self::Rollback(.., reply)
+            | Self::Park(reply)
+            | Self::Wake(reply)
+            | Self::Stay(reply)
+            | Self::End(_, reply) => drop(reply.send(Err(error))),
+        }
+    }
 }
 
 /// Resumes it if need be, and makes it live at least this much longer.
@@ -85,6 +123,7 @@ enum Chore {
     /// Its capture's upload has ended, or an attempt has.
     Uploaded(Result<(), aenv_blockd_client::Error>),
     CheckIdle,
+    Arrive,
 }
 
 pub struct Lifecycle {
@@ -126,7 +165,7 @@ impl Lifecycle {
     fn spawn(all: &Arc<Sandboxes>, record: Record, machine: Option<Machine>, may_be_frozen: bool) -> Sandbox {
         let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
         let (view, watcher) = watch::channel(View::new(&record, machine.as_ref()));
-        let traffic = Arc::new(Traffic::new(matches!(record.state, State::Parked)));
+        let traffic = Arc::new(Traffic::new(must_be_woken(&record)));
         let sandbox = Sandbox::new(all.clone(), commands, watcher, traffic.clone());
         all.register(&record, sandbox.clone());
         let (all, chore_at, postponed_until) =
@@ -181,6 +220,17 @@ impl Lifecycle {
 
     /// Returns the reply to a kill, which is due only when nothing of the sandbox is left.
     async fn obey(&mut self, command: Command) -> Option<Reply<()>> {
+        if command.is_clients()
+            && self.record.is_moving
+            && let Err(error) = async {
+                self.all.node.refuse_if_draining()?;
+                self.arrive().await
+            }
+            .await
+        {
+            command.refuse(error);
+            return None;
+        }
         match command {
             Command::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
             Command::Amend(amendment, reply) => drop(reply.send(self.amend(amendment).await)),
@@ -195,13 +245,15 @@ impl Lifecycle {
             Command::Settle(reply) => drop(reply.send(self.settle().await)),
             Command::Fork(wish, reply) => {
                 if let Err(Ok(unclaimed)) = reply.send(self.fork(wish).await) {
-                    unclaimed.into_iter().flatten().for_each(Sandbox::abandon);
+                    unclaimed.into_iter().flatten().for_each(|child| self.all.abandon(child));
                 }
             }
             Command::Snapshot(wish, reply) => drop(reply.send(self.take_snapshot(wish).await)),
             Command::Rollback(to, content, reply) => drop(reply.send(self.roll_back(*to, content).await)),
             Command::Park(reply) => drop(reply.send(self.park_if_idle().await)),
             Command::Wake(reply) => drop(reply.send(self.wake().await)),
+            Command::Leave { is_forced, reply } => drop(reply.send(self.leave(is_forced).await)),
+            Command::Stay(reply) => drop(reply.send(self.arrive().await)),
             Command::End(reason, reply) => match self.claim().await {
                 Ok(()) => {
                     self.ended = Some(reason);
@@ -237,6 +289,7 @@ impl Lifecycle {
         tokio::time::sleep_until(at).await;
         match (&self.record.state, self.record.publication) {
             (State::Running(_), _) => Chore::CheckIdle,
+            _ if self.record.is_moving && !self.all.node.is_draining() => Chore::Arrive,
             (State::Pausing { .. }, _) | (_, Publication::Offering | Publication::Offered) => Chore::Settle,
             _ => Chore::Uploaded(self.all.node.blockd.follow_upload(self.latest_snapshot()).await),
         }
@@ -247,6 +300,7 @@ impl Lifecycle {
         let outcome = match chore {
             Chore::Settle => self.settle().await,
             Chore::Uploaded(outcome) => self.uploaded(outcome).await,
+            Chore::Arrive => self.arrive().await,
             Chore::CheckIdle => self.check_idle().await,
         };
         if let (Err(error), None) = (outcome, &self.ended) {
@@ -292,10 +346,14 @@ impl Lifecycle {
         if std::mem::discriminant(&record.state) != std::mem::discriminant(&self.record.state) {
             (self.chore_at, self.idleness) = (Some(Instant::now()), None);
             self.journal.note(record.state.name());
-            self.traffic.set_parked(matches!(record.state, State::Parked));
+            self.traffic.set_parked(must_be_woken(&record));
         }
         self.record = record;
     }
+}
+
+fn must_be_woken(record: &Record) -> bool {
+    matches!(record.state, State::Parked) || record.is_moving
 }
 
 async fn failure_of(machine: Option<&Machine>) -> Error {

@@ -17,7 +17,8 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Spread out, so that a server which starts with many paused sandboxes does not ask for all their deeds at once.
 pub fn first_look(record: &Record) -> Instant {
-    let share = if record.publication == Publication::Offered { rand::random() } else { 0.0 };
+    let share =
+        if record.publication == Publication::Offered && !record.is_moving { rand::random() } else { 0.0 };
     Instant::now() + LOOK_INTERVAL.mul_f64(share)
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aenv_registry_cache::SnapshotId;
+use aenv_routing::ids::{new_sandbox_id, new_token};
 use aenv_vmm::{Drive, Init, RootDrive};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
@@ -19,7 +20,8 @@ use crate::sandbox::template::Template;
 impl Lifecycle {
     /// Starts a new sandbox. If that fails, nothing is left of it.
     pub async fn start(all: &Arc<Sandboxes>, spec: Spec, origin: Origin) -> Result<Sandbox> {
-        let (id, token) = (record::new_id(), record::new_token());
+        let id = new_sandbox_id(all.node.deeds.node());
+        let token = new_token(&id);
         let init = Init { must_fit: true, ..identity(&id, &token, &spec, &origin) };
         let (egress, allowance) = (&spec.terms.network.egress, spec.terms.allowance);
         // Held until it is listed, so that a shutdown finds it.
@@ -68,6 +70,7 @@ impl Lifecycle {
             return self.ended.clone().map_or(Ok(Connected::Resumed), |reason| Err(self.end(reason)));
         }
         self.finish_pause().await?;
+        self.all.node.refuse_if_draining()?;
         let (machine, spec) = loop {
             let content = if content == Content::Full { self.record.content } else { content };
             let mut spec = self.record.spec.clone();
@@ -154,7 +157,12 @@ impl Lifecycle {
 
     /// Restores a VM while it claims the sandbox, and lets the guest run only once that is won.
     /// `None` means that another node has had the sandbox meanwhile, and the record is now a later one.
-    async fn restore(&mut self, origin: &Origin, spec: &Spec, entry: Entry) -> Result<Option<Machine>> {
+    pub(super) async fn restore(
+        &mut self,
+        origin: &Origin,
+        spec: &Spec,
+        entry: Entry,
+    ) -> Result<Option<Machine>> {
         let (Record { id, token, .. }, node) = (&self.record, &self.all.node);
         let (init, (won, permission)) = (identity(id, token, spec, origin), oneshot::channel());
         // A deed notes that the sandbox was taken up. Without one its record must, or a power cut could rewind it.
@@ -182,9 +190,9 @@ impl Lifecycle {
     }
 
     /// Makes `machine` the sandbox's VM, in place of any that it had.
-    async fn run_on(&mut self, machine: Machine, mut record: Record) -> Result<()> {
+    pub(super) async fn run_on(&mut self, machine: Machine, mut record: Record) -> Result<()> {
         record.stalled_ms = self.all.stalled_ms(&self.record).await;
-        record.state = State::Running(machine.placement());
+        (record.state, record.is_moving) = (State::Running(machine.placement()), false);
         if record.publication != Publication::None {
             record.publication = Publication::Held;
         }
