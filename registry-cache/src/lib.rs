@@ -16,7 +16,9 @@
 //! A layer may instead be a stock overlaybd blob, read from its [`Origin`] until [`Registry::verify`] has
 //! copied it into the store. Only such reads are taken on trust.
 //!
-//! Nothing read from the store or the cache is believed: each record, chunk and cached block is checked
+//! In a cluster, [`peers`] are asked for chunks before the store.
+//!
+//! Nothing read from the store, a peer or the cache is believed: each record, chunk and cached block is checked
 //! against both its checksum and the identity under which it was asked for.
 
 pub mod audit;
@@ -29,6 +31,7 @@ pub mod gc;
 mod ids;
 mod layer;
 mod pack;
+pub mod peers;
 pub mod prefetch;
 mod registry;
 mod reserve;

@@ -93,6 +93,7 @@ impl Registry {
     /// Something must be holding them meanwhile, such as the result of [`Self::open_snapshot`].
     pub async fn open_stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
         let stack = self.find_stack(ids).await?;
+        self.cache().inspect(|cache| stack.layers().iter().for_each(|layer| cache.note_use(layer)));
         self.refresh(&stack).await.map(|()| stack)
     }
 
@@ -109,8 +110,12 @@ impl Registry {
         Ok(stack)
     }
 
+    pub(crate) fn layer_if_open(&self, id: LayerId) -> Option<Arc<Layer>> {
+        self.shared.layers.lock().get(&id)
+    }
+
     pub async fn open_layer(&self, id: LayerId) -> Result<Arc<Layer>> {
-        if let Some(layer) = self.shared.layers.lock().get(&id) {
+        if let Some(layer) = self.layer_if_open(id) {
             return Ok(layer);
         }
         let hold = self.shared.holds.hold(Object::Layer(id));
@@ -172,6 +177,7 @@ impl Registry {
     pub(crate) fn remember(&self, layer: Layer) -> Arc<Layer> {
         let layer = Arc::new(layer);
         self.shared.layers.lock().put(layer.id(), layer.clone(), memory_of(&layer));
+        self.cache().inspect(|cache| cache.note_use(&layer));
         layer
     }
 

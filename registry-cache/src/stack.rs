@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aenv_overlaybd::{BLOCK_SIZE, Extent, MergedIndex};
 use tokio::sync::OnceCell;
 
-use crate::fetch::{Fetcher, Wanted};
+use crate::fetch::{Fetcher, Fill, Wanted};
 use crate::gc::{Hold, Object};
 use crate::layer::record::InChunk;
 use crate::stock::Stock;
@@ -160,14 +160,23 @@ impl Stack {
         self.open().await?;
         let missed = self.copy_cached(offset, buffer, CacheRead::run);
         self.fetcher.cache().inspect(|cache| cache.count_misses(missed.len()));
-        for (part, chunk) in
-            missed.iter().zip(self.fetcher.fetch(missed.iter().map(Part::wanted).collect()).await?)
-        {
+        if missed.is_empty() {
+            return Ok(());
+        }
+        let wanted: Vec<_> = missed.iter().map(Part::wanted).collect();
+        self.fetcher.peers.expect(self.layers(), &wanted);
+        for (part, chunk) in missed.iter().zip(self.fetcher.fetch(wanted).await?) {
             let target = part.within(offset, buffer);
             target.copy_from_slice(&chunk[part.extent.value.offset as usize..][..target.len()]);
             self.locate(part).inspect(CacheRead::mark_read);
         }
         Ok(())
+    }
+
+    /// Fetches chunks of its layers before they are read.
+    pub(crate) async fn fill(&self, absent: Vec<Wanted>, fill: Fill<'_>) -> Result<()> {
+        self.fetcher.peers.expect(self.layers(), &absent);
+        self.fetcher.fill(absent, fill).await
     }
 
     pub(crate) fn fetcher(&self) -> &Arc<Fetcher> {

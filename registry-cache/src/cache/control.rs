@@ -78,7 +78,7 @@ impl Cache {
 
     /// Drops those of the entries that are not pinned.
     pub(super) fn evict(&self, keys: &[Key]) -> io::Result<()> {
-        keys.chunks(BATCH).try_for_each(|keys| {
+        let evicted = keys.chunks(BATCH).try_for_each(|keys| {
             self.with_log(|log| {
                 let unpinned = keys.iter().filter(|key| !log.pins.covers(tag_of(key)));
                 let mut found: Vec<_> = unpinned.filter_map(|key| self.find(key)).collect();
@@ -91,7 +91,9 @@ impl Cache {
                         log.erase(&run[0].segment, run[0].slots.start..run[run.len() - 1].slots.end)
                     })
             })
-        })
+        });
+        self.holdings.in_doubt.store(true, Relaxed);
+        evicted
     }
 
     /// For a start with no index, or with another configured bound. That bound comes before any pin.

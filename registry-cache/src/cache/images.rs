@@ -48,6 +48,7 @@ impl Registry {
     pub async fn pin(&self, target: &Target, pace: &Pace) -> Result<Pin, ControlError> {
         let stacks = self.open_target(target).await?;
         self.note_user(target.snapshot.id, Some(target.name.clone()), stacks.clone()).await;
+        let layers: Vec<_> = stacks.iter().flat_map(|stack| stack.layers()).cloned().collect();
         let mut records = Vec::new();
         for key in record_keys(&stacks) {
             records.push((self.fetch_record(&key).await?, key));
@@ -72,10 +73,12 @@ impl Registry {
                 for (bytes, key) in records.iter().filter(|(_, key)| cache.peek_record(key).is_none()) {
                     cache.put_record(key, bytes);
                 }
-                let absent = chunks.into_iter().filter(|it| !cache.secure(&it.chunk.hash.0)).collect();
+                let absent: Vec<_> =
+                    chunks.into_iter().filter(|it| !cache.secure(&it.chunk.hash.0)).collect();
                 Ok((reservation, entries, absent))
             })
             .await?;
+        self.shared.fetcher.peers.expect(&layers, &absent);
         let filled = self.shared.fetcher.fill(absent, Fill::warming(pace)).await;
         let Target { name, snapshot } = target.clone();
         self.with_cache(move |cache| {

@@ -10,6 +10,7 @@
 //! Readers go from a hint or the `index` to a `segment`. Writers take turns at the `log`, which evicts.
 
 mod control;
+mod holdings;
 mod images;
 mod index;
 mod log;
@@ -107,6 +108,7 @@ pub struct Cache {
     /// Chunks are the same in every store, but records are not.
     store_url: String,
     kept_records: Option<records::Kept>,
+    holdings: holdings::Holdings,
     reserve: Reserve,
     index: RwLock<Index>,
     segments: DashMap<u32, Arc<Segment>>,
@@ -143,6 +145,7 @@ impl Cache {
             common: Arc::new(Common { folder: folder.into(), ..Common::default() }),
             store_url: String::new(),
             kept_records: None,
+            holdings: Default::default(),
             reserve: Reserve::new(folder),
             bound: index.bounds.current.into(),
             index: index.into(),
@@ -212,6 +215,11 @@ impl Cache {
     /// Whether a chunk seems to be here. Being wanted again after a read counts as its second use.
     pub(crate) fn expect(&self, hash: ChunkHash) -> bool {
         self.find(&hash.0).inspect(|read| read.keep_if_read(read.slots.clone())).is_some()
+    }
+
+    /// Whether a chunk seems to be here. This is not a use.
+    pub(crate) fn has_chunk(&self, hash: ChunkHash) -> bool {
+        self.find(&hash.0).is_some()
     }
 
     /// A whole chunk, checked. This is not a use.

@@ -127,9 +127,10 @@ impl Fetcher {
             pace.pay(run.length()).await;
             self.yield_to_guests().await;
         }
+        let route = self.peers.route(run.wanted()).await;
         let permit = self.admit(fill.lane(), Tenant::current(), run.length()).await;
-        let (claims, flights) = Claims::make(self, run.wanted().cloned().collect());
-        tokio::spawn(request::bring(claims, fill.plan.clone()).map(|()| drop(permit)));
+        let (claims, flights) = Claims::make(self, run.wanted().cloned().collect(), route.rank);
+        tokio::spawn(request::bring(claims, fill.plan.clone(), route).map(|()| drop(permit)));
         // In any order, so that no chunk's bytes are held while another is awaited.
         let mut flights: FuturesUnordered<_> = flights.into_iter().collect();
         while let Some(outcome) = flights.next().await {

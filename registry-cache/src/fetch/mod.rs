@@ -1,10 +1,10 @@
-//! Bringing chunks from the store.
+//! Bringing chunks from peers and from the store.
 //!
 //! Whoever wants a chunk that is not on its way *claims* it, and must then deliver it; everyone else joins
 //! that claim. Claimed chunks that lie together become one ranged request. It runs as a task of its own,
 //! which fills the cache even if its readers have gone. The windows of stock layers are treated alike.
 //!
-//! Guests' reads, reading ahead and warming each have a budget of their own, so none waits for another's, and
+//! Guests' reads, reading ahead, warming and peers each have a budget, so none waits for another's, and
 //! tenants share each budget fairly. A chunk is claimed only when its request is about to leave, so whoever joins
 //! a claim never waits in another's queue.
 
@@ -12,6 +12,7 @@ mod budget;
 mod claims;
 mod fill;
 mod hedge;
+mod relay;
 mod request;
 mod runs;
 
@@ -29,15 +30,17 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
 pub use budget::Tenant;
+pub use claims::Claims;
 pub use fill::{Fill, Pace};
 pub use runs::{Copied, Plan};
 
 use crate::layer::record::Chunk;
+use crate::peers::Peers;
 use crate::prefetch::Startups;
 use crate::stock::Origins;
 use crate::{Cache, ChunkHash, Error, Layer, Result, Store};
 use budget::{Budget, Permit};
-use claims::{Claims, Flight};
+use claims::Claim;
 use hedge::Hedger;
 use runs::Run;
 
@@ -72,11 +75,13 @@ enum Lane {
     /// What a guest is about to read.
     Ahead,
     Warming,
+    /// What another node asked for.
+    Peers,
 }
 
 impl Lane {
     /// The MiB in flight in each. A request counts as at least one.
-    const BUDGETS: [u64; 3] = [128, 64, 32];
+    const BUDGETS: [u64; 4] = [128, 64, 32, 64];
 }
 
 pub struct Fetcher {
@@ -84,9 +89,10 @@ pub struct Fetcher {
     pub origins: Origins,
     pub origin_permits: Semaphore,
     pub startups: Startups,
+    pub peers: Peers,
     pub runtime: Handle,
     cache: Option<Arc<Cache>>,
-    budgets: [Arc<Budget>; 3],
+    budgets: [Arc<Budget>; 4],
     /// How many requests that are not for warming are waiting or in flight.
     urgent: watch::Sender<usize>,
     hedger: Hedger,
@@ -96,7 +102,7 @@ pub struct Fetcher {
 }
 
 struct State {
-    in_flight: HashMap<ChunkHash, Flight>,
+    in_flight: HashMap<ChunkHash, Claim>,
     uncached: LruCache<ChunkHash, Bytes>,
     /// When chunks last had to be fetched with no startup copy's help.
     fetched: LruCache<ChunkHash, Instant>,
@@ -124,6 +130,7 @@ impl Fetcher {
             store,
             origins: Origins::default(),
             origin_permits: Semaphore::new(CONCURRENT_ORIGIN_REQUESTS),
+            peers: Peers::default(),
             runtime: Handle::current(),
             cache,
             budgets: Lane::BUDGETS.map(Budget::new),
@@ -155,13 +162,14 @@ impl Fetcher {
         let flights = match Claims::join_all(self, run.wanted()) {
             Some(flights) => flights,
             None => {
+                let route = self.peers.route(run.wanted()).await;
                 // A registry has a budget of its own, so that one which hangs holds up only its own layers.
                 let permit = match run.wanted().all(|wanted| wanted.layer.is_verified()) {
                     true => Some(self.admit(Lane::Guests, Tenant::current(), run.length()).await),
                     false => None,
                 };
-                let (claims, flights) = Claims::make(self, run.wanted().cloned().collect());
-                tokio::spawn(request::bring(claims, Plan::ON_DEMAND).map(|()| drop(permit)));
+                let (claims, flights) = Claims::make(self, run.wanted().cloned().collect(), route.rank);
+                tokio::spawn(request::bring(claims, Plan::ON_DEMAND, route).map(|()| drop(permit)));
                 flights
             }
         };
@@ -188,6 +196,7 @@ impl Fetcher {
     pub fn forget(&self) {
         self.state.lock().uncached.clear();
         self.startups.forget();
+        self.peers.forget();
     }
 
     fn urgency(&self) -> Urgency {

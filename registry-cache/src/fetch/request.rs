@@ -10,6 +10,7 @@ use super::Wanted;
 use super::claims::Claims;
 use super::runs::{Copied, Plan, Run, Source};
 use crate::format::FormatError;
+use crate::peers::Route;
 use crate::stock::windows;
 use crate::store::keys;
 use crate::{Error, Result, describe, pack};
@@ -20,7 +21,9 @@ const READ_ATTEMPTS: usize = 3;
 const MAX_MOVES: usize = 8;
 
 /// Settles every claim. The caller has paid for the requests.
-pub async fn bring(claims: Arc<Claims>, plan: Plan) {
+pub async fn bring(claims: Arc<Claims>, plan: Plan, route: Route) {
+    let mut layers: Vec<_> = claims.all_open().into_iter().map(|wanted| wanted.layer).collect();
+    layers.dedup_by_key(|layer| layer.id());
     // Another request may have ended between the look at the cache and the claim.
     if let Some(cache) = claims.fetcher.cache() {
         for Wanted { layer, number, chunk } in claims.all_open() {
@@ -29,8 +32,11 @@ pub async fn bring(claims: Arc<Claims>, plan: Plan) {
             }
         }
     }
+    route.ask(&claims, &plan).await;
+    claims.turn_to_store();
     let request = |run| settle_run(&claims, &plan, run, MAX_MOVES);
     join_all(plan.runs(claims.all_open()).into_iter().map(request)).await;
+    claims.fetcher.cache().inspect(|cache| layers.iter().for_each(|layer| cache.note_use(layer)));
 }
 
 /// Boxed, since it calls itself for chunks that are to be had elsewhere.

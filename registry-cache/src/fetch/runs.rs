@@ -101,6 +101,11 @@ impl Plan {
         runs
     }
 
+    /// Its copy, if that has the chunk.
+    pub fn copy_with(&self, wanted: &Wanted) -> Option<&Copied> {
+        self.copy.as_deref().filter(|copy| copy.frames.contains_key(&wanted.chunk.hash))
+    }
+
     fn copy_size(&self) -> u64 {
         if self.max_size < MAX_REQUEST { self.max_size as u64 } else { MAX_COPY_REQUEST }
     }

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use super::record::{Record, record_key};
-use crate::fetch::Fetcher;
+use crate::fetch::{Copied, Fetcher};
 use crate::format::FormatError;
 use crate::store::keys;
-use crate::{Error, LayerId, Registry, Result, Store};
+use crate::{Error, Layer, LayerId, Registry, Result, Store};
 
 /// For so long the store's answer stands, also if that was "none".
 const ANSWER_LIFE: Duration = Duration::from_secs(60);
@@ -75,6 +75,10 @@ impl Registry {
 }
 
 impl Fetcher {
+    pub async fn startup_copy(&self, layer: &Arc<Layer>) -> Option<Copied> {
+        self.recent_startup(layer.id()).await?.copy(layer)
+    }
+
     /// The cache's copy of the record, which may be old.
     pub(super) fn cached_startup(&self, layer: LayerId) -> Option<Record> {
         Some(Record::decode(layer, &self.cache()?.get_record(&record_key(layer))?).ok()?.0)

@@ -54,7 +54,7 @@ impl ReadAhead {
         fetcher.runtime.spawn(self.tenant.scope(async move {
             let absent = stack.fetcher().absent(stack.chunks(range).collect(), false).await?;
             // If it fails, the read itself will try again and say why.
-            stack.fetcher().fill(absent, Fill::ahead()).await
+            stack.fill(absent, Fill::ahead()).await
         }));
     }
 

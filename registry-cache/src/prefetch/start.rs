@@ -132,7 +132,9 @@ impl Start {
                 *room = room.saturating_sub(wanted.chunk.size.into());
                 *room > 0
             });
-            fetcher.fill(lacking, fill.clone().with_copy(record.and_then(|record| record.copy(layer)))).await
+            self.stack
+                .fill(lacking, fill.clone().with_copy(record.and_then(|record| record.copy(layer))))
+                .await
         };
         let fetches: Vec<_> = self.recorded_layers().map(fetch).collect();
         join_all(fetches).await.into_iter().collect()

@@ -32,7 +32,7 @@ impl Registry {
             // The last is the VMM's state, all of which is read.
             if extent == Extent::Whole || position > disks.len() {
                 let absent = fetcher.absent(stack.chunks(0..u64::MAX).collect(), true).await?;
-                fetcher.fill(absent, Fill::warming(pace)).await?;
+                stack.fill(absent, Fill::warming(pace)).await?;
             } else {
                 Start::new(self, stack.clone(), role).fetch_expected(Fill::warming(pace)).await?;
             }

@@ -5,6 +5,7 @@ mod cache_control;
 mod catalogue;
 mod faults;
 mod layers;
+mod peers;
 mod prefetch;
 mod tap;
 

@@ -14,7 +14,7 @@ use super::*;
 const BOUND: usize = 128 * MIB;
 
 /// Twenty places, far apart, from `first` MiB on.
-fn places(first: usize) -> Vec<usize> {
+pub fn places(first: usize) -> Vec<usize> {
     (0..20).map(|number| (first + number * 7 % 20) * MIB + MIB / 2).collect()
 }
 
@@ -25,7 +25,7 @@ async fn begin(node: &Registry, layers: &[LayerId], role: Role) -> (Arc<Stack>, 
 }
 
 /// Reads these places as a guest would, and waits until all that follows from the start is done.
-async fn start(node: &Registry, layers: &[LayerId], role: Role, data: &[u8], places: &[usize]) {
+pub async fn start(node: &Registry, layers: &[LayerId], role: Role, data: &[u8], places: &[usize]) {
     let (stack, start) = begin(node, layers, role).await;
     eventually(|| Arc::strong_count(&start) == 1).await;
     let trace = start.record().unwrap();
