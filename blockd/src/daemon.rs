@@ -22,6 +22,7 @@ use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
 use crate::membership::Kept;
+use crate::sharing::Shared;
 use crate::stalls::Micros;
 use crate::ublk::{self, Ublk};
 use crate::upload_lanes::UploadLanes;
@@ -77,6 +78,7 @@ pub struct Daemon {
     /// What to call snapshots among the cache's users.
     pub labels: Mutex<LruCache<SnapshotId, String>>,
     pub owner_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub shared: tokio::sync::Mutex<Option<Shared>>,
     pub ending: CancellationToken,
     /// When the daemon before this one was last known to serve.
     pub last_served: Micros,
@@ -161,6 +163,7 @@ impl Daemon {
             store_url: self.settings.store.clone(),
             store: self.registry.store().stats(),
             startup_bytes_stored: self.registry.startup_bytes_stored(),
+            peers: self.registry.peer_stats(),
             cache: self.cache_stats(),
             not_durable_bytes: self.scratch.unstored_bytes(),
             pending_snapshots,

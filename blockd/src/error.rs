@@ -21,6 +21,8 @@ pub enum Error {
     File { path: PathBuf, source: io::Error },
     #[error("cannot {action}")]
     System { action: &'static str, source: io::Error },
+    #[error("cannot share chunks with peers")]
+    Sharing(#[from] aenv_transport::Error),
     #[error("another aenv-blockd still holds {0}")]
     Locked(PathBuf),
     #[error("ublk was asked for, but {0}")]

@@ -22,6 +22,7 @@ mod fuse;
 mod membership;
 mod recovery;
 mod serve;
+mod sharing;
 mod stalls;
 mod thread;
 mod ublk;

@@ -66,6 +66,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         disk_full: Arc::default(),
         labels: Mutex::new(LruCache::new(LABELS)),
         owner_locks: Mutex::default(),
+        shared: Default::default(),
         ending: Default::default(),
         last_served: stalls.last_served,
     });

@@ -130,7 +130,7 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::Confirm => reply(daemon.confirm().await?),
         Request::AwaitLife { known } if known == daemon.life => std::future::pending().await,
         Request::AwaitLife { .. } => reply(()),
-        Request::Share(_) => Err(Error::BadRequest("chunks cannot be shared".into()).into()),
+        Request::Share(sharing) => reply(daemon.share(sharing).await?),
         Request::CacheStatus => reply(daemon.cache_status().await?),
         Request::Job(job) => reply(run_job(daemon, job, writer).await),
         Request::EvictAll => reply(daemon.evict_all().await?),

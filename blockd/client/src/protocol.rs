@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use aenv_guest_pages::Layout;
+use aenv_registry_cache::peers::PeerStats;
 use aenv_registry_cache::{CacheStats, Checkpoint, LayerId, MemberId, RunConfig, SnapshotId, StoreStats};
 use aenv_settings::Credentials;
 use serde::{Deserialize, Serialize};
@@ -222,6 +223,9 @@ pub struct Status {
     /// Startup records and their copies, which `store` leaves out.
     #[serde(default)]
     pub startup_bytes_stored: u64,
+    /// Chunks from and to other nodes, which `store` leaves out too.
+    #[serde(default)]
+    pub peers: PeerStats,
     pub cache: CacheStats,
     /// Writes and captures that exist only on this node.
     pub not_durable_bytes: u64,
