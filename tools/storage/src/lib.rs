@@ -17,7 +17,7 @@ pub struct Common {
     #[arg(long, global = true)]
     pub json: bool,
     #[command(flatten)]
-    settings: SettingsArgs,
+    pub settings: SettingsArgs,
 }
 
 /// A command's result, for programs and for people.
@@ -61,11 +61,16 @@ pub async fn run(
     common: Common,
     command: impl AsyncFnOnce(Settings) -> Result<Report>,
 ) -> ExitCode {
+    run_as_is(program, common.json, async { command(common.settings.resolve()?).await }).await
+}
+
+/// The same, for a command that may need no settings.
+pub async fn run_as_is(program: &str, json: bool, command: impl Future<Output = Result<Report>>) -> ExitCode {
     aenv_settings::init_logging("warn");
     aenv_settings::share_files_with_group();
     let outcome = async {
-        let report = command(common.settings.resolve()?).await?;
-        match print(&report, common.json) {
+        let report = command.await?;
+        match print(&report, json) {
             // The reader has what it wanted, as `head` does.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             printed => anyhow::Ok(printed?),
@@ -75,7 +80,7 @@ pub async fn run(
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             if let Some(PartlyDone { report, .. }) = error.downcast_ref() {
-                _ = print(report, common.json);
+                _ = print(report, json);
             }
             eprintln!("{program}: {}", describe(error.as_ref()));
             ExitCode::FAILURE

@@ -1,10 +1,9 @@
 //! Doing one thing to each of a list of images.
 
 use std::io::{self, Write};
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
-use aenv_blockd_client::Client;
 use aenv_blockd_client::cache::{Action, Job, Progress};
 use aenv_registry_cache::Name;
 use aenv_storage_tools::{PartlyDone, Report, Text, size};
@@ -14,6 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::caches::Caches;
 use crate::list;
 
 const BAR: &str = "{msg} {wide_bar} {bytes:>10}/{total_bytes:10} {bytes_per_sec}";
@@ -42,10 +42,11 @@ pub enum ProgressMode {
 }
 
 pub async fn run(
-    client: &Client,
+    caches: &Caches,
     action: Action,
     Selection { mut names, prefix: prefixes, from_file }: Selection,
     bytes_per_second: Option<NonZeroU64>,
+    copies: Option<NonZeroU32>,
     mode: ProgressMode,
 ) -> Result<Report> {
     names.iter().try_for_each(|name| name.parse::<Name>().map(drop))?;
@@ -63,30 +64,36 @@ pub async fn run(
             emit("progress", progress);
         }
     };
-    let outcome = client.run_job(Job { action, names, prefixes, bytes_per_second }, show).await;
+    let outcome = caches.run_job(Job { action, names, prefixes, bytes_per_second }, copies, show).await;
     bar.finish_and_clear();
-    let outcome = outcome?;
+    let (outcome, problem) = outcome?;
 
-    outcome.warning.iter().for_each(|warning| eprintln!("aenv-cache: {warning}"));
-    let Progress { done, bytes_fetched, .. } = outcome.progress;
-    let images = if done == 1 { "1 image".into() } else { format!("{done} images") };
+    outcome["warning"].as_str().inspect(|warning| eprintln!("aenv-cache: {warning}"));
+    let [done, bytes_fetched] = ["done", "bytes_fetched"].map(|count| outcome[count].as_u64().unwrap_or(0));
+    let mut images = counted(done, "image");
+    if let Some(nodes) = outcome["nodes"].as_array() {
+        images = format!("{images} in all on {}", counted(nodes.len() as u64, "node"));
+    }
     let line = match action {
         Action::Warm(_) => format!("warmed {images}; fetched {}", size(bytes_fetched)),
         Action::Pin => format!("pinned {images}; fetched {}", size(bytes_fetched)),
         Action::Unpin => format!("unpinned {images}"),
         Action::Evict => format!("evicted {images}"),
     };
-    let problem = outcome.problem();
     let report = if mode == ProgressMode::Json {
         emit(if problem.is_none() { "done" } else { "error" }, outcome);
         Report::printed()
     } else {
-        Report { json: json!(outcome), text: if done > 0 { Text::Line(line) } else { Text::Nothing } }
+        Report { json: outcome, text: if done > 0 { Text::Line(line) } else { Text::Nothing } }
     };
     match problem {
         Some(problem) => Err(PartlyDone { report, problem }.into()),
         None => Ok(report),
     }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn emit(event: &str, fields: impl Serialize) {
