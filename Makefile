@@ -16,7 +16,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scr
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
-.PHONY: test-harnesses test-images-long test-gc-long chaos chaos-lab
+.PHONY: test-harnesses test-images-long test-gc-long test-gateway chaos chaos-lab chaos-cluster cluster-demo bench-cluster
 .PHONY: bench-proxy bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
 .NOTPARALLEL:
 
@@ -43,6 +43,10 @@ start-server-release: needs-server release
 demo: needs-demo build $(VENV)/tests.installed
 	$(VENV)/bin/python examples/demo.py
 
+cluster-demo: needs-cluster-demo build $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(AS_ROOT) $(VENV)/bin/python -B examples/cluster_demo.py
+
 # Tests boot the guest kernel, and the lab host has no network to fetch it. Setting up a throwaway home
 # leaves the machine's assets behind.
 assets: needs-server build
@@ -62,6 +66,11 @@ test-long: needs-test assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
 	scripts/install-clients target/clients
 	$(AS_ROOT) $(PYTEST) -m long $(PYTEST_FLAGS)
+
+# The tests of what clients see, with a cluster in the place of their server.
+test-gateway: needs-test assets $(VENV)/tests.installed
+	scripts/install-clients target/clients
+	$(AS_ROOT) $(PYTEST) --through-gateway -m 'not long and not harness and not lab' $(PYTEST_FLAGS)
 
 test-harnesses: needs-test assets $(VENV)/tests.installed
 	scripts/install-clients target/clients harnesses
@@ -84,6 +93,12 @@ chaos-lab: SECONDS = 43200
 chaos-lab: needs-lab assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
 	$(AS_ROOT) env LAB_TIMEOUT=$$(($(SECONDS) + 3600)) $(CHAOS) tests/lab/run $(PYTEST) -s -k test_chaos -m lab $(PYTEST_FLAGS)
+
+chaos-cluster: OPERATIONS = 500
+chaos-cluster: FAULTS = 45
+chaos-cluster: needs-test assets $(VENV)/tests.installed
+	scripts/install-minio target/tools
+	$(AS_ROOT) env $(CHAOS) $(PYTEST) -s -k test_cluster_chaos $(PYTEST_FLAGS)
 
 # The random tests of imports and exports, with many more seeds, and those that move gigabytes.
 test-images-long: needs-test
@@ -108,6 +123,11 @@ bench-scale: needs-bench-scale assets release
 	scripts/install-minio target/tools
 	$(CARGO) build --release --workspace --example scale
 	$(AS_ROOT) python3 -B benches/scale.py $(BENCH_FLAGS)
+
+bench-cluster: needs-cluster-demo assets release
+	scripts/install-minio target/tools
+	$(CARGO) build --release --workspace --example scheduling
+	$(AS_ROOT) env PYTHONPATH=examples python3 -B benches/cluster.py $(BENCH_FLAGS)
 
 bench-checkpoints: assets release
 	$(AS_ROOT) python3 -B benches/checkpoints.py $(BENCH_FLAGS)

@@ -48,7 +48,10 @@ def lose_a_node(bed: Testbed) -> None:
     with timed("Wait until the node is given up, and ask what became of the other"):
         bed.await_state(node, "lost")
         outcome = json.loads(fetch(f"{gateway.url}/sandboxes/{running.sandbox_id}/outcome") or "{}")
-        expect((outcome.get("reason"), outcome.get("platformFault")) == ("node_lost", True), "it is reported lost")
+        expect(
+            (outcome.get("reason"), outcome.get("platformFault")) == ("node_lost", True),
+            "it is reported lost",
+        )
         say(f"{outcome['reason']}: {outcome['message']}")
         aenv(bed, "node", "list")
 

@@ -62,7 +62,9 @@ class Part:
     def start(self) -> None:
         with self.log.open("a") as log:
             command = [*self.enter, *self.command]
-            self.process = subprocess.Popen(command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         wait_until(self.listens, f"{self.name} listens")
 
     def listens(self) -> bool:
@@ -70,7 +72,10 @@ class Part:
             raise RuntimeError(f"{self.name} has ended: {self.log.read_text()[-2000:]}")
         # Its own table, since it may be cut off.
         port = f":{self.port:04X} 00000000:0000 0A"
-        return socket.inet_aton(self.address)[::-1].hex().upper() + port in Path(f"/proc/{self.process.pid}/net/tcp").read_text()
+        return (
+            socket.inet_aton(self.address)[::-1].hex().upper() + port
+            in Path(f"/proc/{self.process.pid}/net/tcp").read_text()
+        )
 
     def kill(self) -> None:
         if self.process:
@@ -113,7 +118,9 @@ class Part:
 class Testbed:
     def __init__(self, stack: ExitStack, programs: Path, apart: bool, settings: Mapping[str, str]) -> None:
         self.stack, self.programs, self.apart = stack, programs, apart
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-cluster-", dir="/var/tmp")))
+        self.folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-cluster-", dir="/var/tmp"))
+        )
         self.network = "10.77.0" if apart else f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
         self.parts: list[Part] = []
         self.nodes: list[Part] = []
@@ -136,11 +143,20 @@ class Testbed:
             self.enter_hub()
 
     def enter_hub(self) -> None:
-        libc, home = ctypes.CDLL(None, use_errno=True), self.stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115
+        libc, home = (
+            ctypes.CDLL(None, use_errno=True),
+            self.stack.enter_context(open("/proc/thread-self/ns/net")),
+        )
         if libc.unshare(CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), "cannot make a network namespace")
         self.stack.callback(libc.setns, home.fileno(), CLONE_NEWNET)
-        ip([], "link set lo up", "link add hub type bridge", f"address add {self.network}.1/24 dev hub", "link set hub up")
+        ip(
+            [],
+            "link set lo up",
+            "link add hub type bridge",
+            f"address add {self.network}.1/24 dev hub",
+            "link set hub up",
+        )
 
     def add(self, name: str, port: int) -> Part:
         number = len(self.parts) + 2
@@ -149,11 +165,17 @@ class Testbed:
         if self.apart:
             # The namespace lasts as long as this, which ends at the latest when its input closes.
             hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-            holder = self.stack.enter_context(subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            holder = self.stack.enter_context(
+                subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
             self.stack.callback(holder.kill)
             next(iter(holder.stdout or []))
             part.enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-            ip([], f"link add to{number} type veth peer name eth0 netns {holder.pid}", f"link set to{number} master hub up")
+            ip(
+                [],
+                f"link add to{number} type veth peer name eth0 netns {holder.pid}",
+                f"link set to{number} master hub up",
+            )
             ip(part.enter, "link set lo up", f"address add {part.address}/24 dev eth0", "link set eth0 up")
         self.stack.callback(part.kill)
         self.parts.append(part)
@@ -162,7 +184,14 @@ class Testbed:
     def start_etcd(self, *flags: str, scheme: str = "http") -> None:
         self.etcd = etcd = self.add("etcd", 2379)
         clients, peers = f"{scheme}://{etcd.address}:2379", f"http://{etcd.address}:2380"
-        etcd.command = ["etcd", "--data-dir", f"{etcd.folder}/data", "--initial-cluster", f"default={peers}", *flags]
+        etcd.command = [
+            "etcd",
+            "--data-dir",
+            f"{etcd.folder}/data",
+            "--initial-cluster",
+            f"default={peers}",
+            *flags,
+        ]
         etcd.command += ["--listen-client-urls", clients, "--advertise-client-urls", clients]
         etcd.command += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers]
         etcd.env, self.env["AENV_ETCD"] = {"PATH": os.environ["PATH"]}, clients
@@ -209,7 +238,10 @@ class Testbed:
             part.run("aenv-server", "setup")
         self.nodes.append(part)
         part.start()
-        wait_until(lambda: part.listens() and "the blank is ready" in part.log.read_text(), f"{part.name} has a blank")
+        wait_until(
+            lambda: part.listens() and "the blank is ready" in part.log.read_text(),
+            f"{part.name} has a blank",
+        )
         self.await_state(part, "ready")
         return part
 
@@ -222,11 +254,17 @@ class Testbed:
         return {node["name"]: node for node in json.loads(fetch(f"{self.gateways[0].url}/nodes") or "[]")}
 
     def await_state(self, node: Part, state: str) -> None:
-        wait_until(lambda: self.described().get(node.name, {}).get("state") == state, f"{node.name} is {state}")
+        wait_until(
+            lambda: self.described().get(node.name, {}).get("state") == state, f"{node.name} is {state}"
+        )
 
     def nodes_with(self, sandbox_id: str) -> list[Part]:
         """Those whose server runs, and has a record of it."""
-        return [it for it in self.nodes if it.process and (it.folder / "home/server/sandboxes" / sandbox_id).exists()]
+        return [
+            it
+            for it in self.nodes
+            if it.process and (it.folder / "home/server/sandboxes" / sandbox_id).exists()
+        ]
 
     def point_sdk_here(self) -> None:
         for name in [name for name in os.environ if name.startswith("E2B_")]:
@@ -237,7 +275,10 @@ class Testbed:
 
 def fetch(url: str) -> bytes | None:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), opener.open(urllib.request.Request(url, headers={"X-API-Key": KEY}), timeout=60) as response:
+    with (
+        suppress(OSError),
+        opener.open(urllib.request.Request(url, headers={"X-API-Key": KEY}), timeout=60) as response,
+    ):
         return bytes(response.read())
     return None
 

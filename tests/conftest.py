@@ -11,10 +11,15 @@ from support.node import Node
 
 
 def pytest_addoption(parser):
-    parser.addoption("--through-gateway", action="store_true", help="let a cluster stand in for the shared node")
+    parser.addoption(
+        "--through-gateway", action="store_true", help="let a cluster stand in for the shared node"
+    )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--through-gateway"):
+        # The others have servers of their own, or none.
+        items[:] = [item for item in items if {"node", "shared_node"} & set(item.fixturenames)]
     if os.geteuid() != 0:
         for item in items:
             item.add_marker(pytest.mark.skip(reason="running VMs and devices needs root"))

@@ -36,7 +36,9 @@ def cluster(three):
         if not part.process:
             part.start()
     for node in three.bed.nodes:
-        eventually(lambda node=node: three.http.delete(f"/nodes/{node.name}/drain").is_success, "it is undrained")
+        eventually(
+            lambda node=node: three.http.delete(f"/nodes/{node.name}/drain").is_success, "it is undrained"
+        )
         three.bed.await_state(node, "ready")
     three.clear()
 
@@ -73,13 +75,19 @@ def ids(listed):
 
 def await_heard(cluster, sandbox):
     """Both schedulers know of it: a report follows any change within a second."""
-    eventually(lambda: cluster.bed.described()[cluster.holder(sandbox).part.name].get("status"), "its node answers")
+    eventually(
+        lambda: cluster.bed.described()[cluster.holder(sandbox).part.name].get("status"), "its node answers"
+    )
     time.sleep(2)
 
 
 def etcd_revision(cluster):
     asked = {"key": base64.b64encode(b"none").decode()}
-    return int(httpx.post(f"{cluster.bed.etcd.url}/v3/kv/range", json=asked, trust_env=False).json()["header"]["revision"])
+    return int(
+        httpx.post(f"{cluster.bed.etcd.url}/v3/kv/range", json=asked, trust_env=False).json()["header"][
+            "revision"
+        ]
+    )
 
 
 def test_forks_spread_and_lists_and_jobs_span_the_nodes(cluster):
@@ -92,7 +100,9 @@ def test_forks_spread_and_lists_and_jobs_span_the_nodes(cluster):
     by_twos = list(pages(cluster, "/v2/sandboxes", limit=2))
     newest_first = [it for page in by_twos for it in page]
     assert [len(page) for page in by_twos] == [2, 2, 2] and set(ids(newest_first)) == everyone
-    assert [it for page in pages(cluster, "/v2/sandboxes", limit=4, order="asc") for it in ids(page)] == ids(newest_first)[::-1]
+    assert [it for page in pages(cluster, "/v2/sandboxes", limit=4, order="asc") for it in ids(page)] == ids(
+        newest_first
+    )[::-1]
     assert ids(newest_first)[-1] == parent.sandbox_id
     assert cluster.http.get("/v2/sandboxes?limit=0").status_code == 400
 
@@ -100,7 +110,9 @@ def test_forks_spread_and_lists_and_jobs_span_the_nodes(cluster):
     assert httpx.get(far.download_url("/dev/shm/note"), trust_env=False).text == "a note"
     taken = {sandbox.create_snapshot().snapshot_id for sandbox in [parent, far]}
     assert {it["snapshotID"] for page in pages(cluster, "/snapshots", limit=1) for it in page} == taken
-    assert set(cluster.run("aenv", "job", "pause", "job=wide").stdout.split()) == everyone and not cluster.vmms()
+    assert (
+        set(cluster.run("aenv", "job", "pause", "job=wide").stdout.split()) == everyone and not cluster.vmms()
+    )
     assert set(cluster.run("aenv", "job", "delete", "job=wide").stdout.split()) == everyone | taken
     ended = [it for page in pages(cluster, "/outcomes", limit=4, metadata="job=wide") for it in page]
     assert sorted(ids(ended)) == sorted(everyone) and {it["reason"] for it in ended} == {"killed"}
@@ -110,7 +122,13 @@ def test_forks_spread_and_lists_and_jobs_span_the_nodes(cluster):
 def test_a_repeated_create_makes_one_sandbox_and_one_write_to_etcd(cluster):
     def create(gateway, key):
         headers = {"X-API-Key": KEY} | ({"Idempotency-Key": key} if key else {})
-        made = httpx.post(f"{gateway.url}/sandboxes", json={"templateID": "base"}, headers=headers, timeout=600, trust_env=False)
+        made = httpx.post(
+            f"{gateway.url}/sandboxes",
+            json={"templateID": "base"},
+            headers=headers,
+            timeout=600,
+            trust_env=False,
+        )
         return made.raise_for_status().json()["sandboxID"]
 
     before = etcd_revision(cluster)
@@ -126,7 +144,10 @@ def test_keys_hold_on_every_node_and_no_part_serves_a_stranger(cluster):
 
     def statuses():
         servers = [*cluster.bed.nodes, *cluster.bed.gateways]
-        return {cluster.http.get(f"{it.url}/v2/sandboxes", headers={"X-API-Key": added["key"]}).status_code for it in servers}
+        return {
+            cluster.http.get(f"{it.url}/v2/sandboxes", headers={"X-API-Key": added["key"]}).status_code
+            for it in servers
+        }
 
     assert statuses() == {200}
     assert "own key" in cluster.refuses("aenv", "node", "drain", "node-1", env={"AENV_API_KEY": added["key"]})
@@ -168,7 +189,9 @@ def test_a_drain_moves_everything_and_clients_notice_nothing(cluster):
             writes += 1
             time.sleep(0.7)
         drained.result()
-    assert running.files.read(f"/tmp/{(writes - 1) % 2}", format="bytes") == data + bytes([(writes - 1) % 256])
+    assert running.files.read(f"/tmp/{(writes - 1) % 2}", format="bytes") == data + bytes(
+        [(writes - 1) % 256]
+    )
     member.assert_idle()
     assert "drained" in cluster.run("aenv", "node", "list").stdout.splitlines()[0]
     assert running.get_info() == before and [it.pid for it in running.commands.list()] == [sleeper.pid]
@@ -177,7 +200,9 @@ def test_a_drain_moves_everything_and_clients_notice_nothing(cluster):
 
     member.part.kill()
     member.part.start()
-    eventually(lambda: cluster.bed.described()["node-1"].get("status", {}).get("drained"), "it is drained still")
+    eventually(
+        lambda: cluster.bed.described()["node-1"].get("status", {}).get("drained"), "it is drained still"
+    )
     running.kill()
     assert cluster.outcome(running.sandbox_id)["reason"] == "killed"
 
@@ -191,10 +216,16 @@ def test_a_dead_nodes_paused_sandboxes_live_on_and_the_rest_are_lost(cluster):
 
     assert note_of(wanted.connect()) == "wanted"
     waiting = cluster.http.get(f"/sandboxes/{running.sandbox_id}")
-    assert (waiting.status_code, "was not found" in waiting.text) == (503, False) or waiting.json()["reason"] == "node_lost"
+    assert (waiting.status_code, "was not found" in waiting.text) == (503, False) or waiting.json()[
+        "reason"
+    ] == "node_lost"
     cluster.bed.await_state(member.part, "lost")
     outcome = cluster.outcome(running.sandbox_id)
-    assert (outcome["reason"], outcome["platformFault"], outcome["metadata"]) == ("node_lost", True, {"job": "doomed"})
+    assert (outcome["reason"], outcome["platformFault"], outcome["metadata"]) == (
+        "node_lost",
+        True,
+        {"job": "doomed"},
+    )
     assert ids(cluster.http.get("/outcomes?metadata=job%3Ddoomed").json()) == [running.sandbox_id]
     assert not running.is_running()
     assert ids(cluster.http.get("/v2/sandboxes").json()) == [forgotten.sandbox_id, wanted.sandbox_id]
@@ -204,7 +235,10 @@ def test_a_dead_nodes_paused_sandboxes_live_on_and_the_rest_are_lost(cluster):
     cluster.bed.await_state(member.part, "ready")
     eventually(lambda: member.http.get("/v2/sandboxes").json() == [], "it has let go of what has moved")
     assert ids(cluster.http.get("/v2/sandboxes").json()) == [forgotten.sandbox_id]
-    assert (note_of(forgotten.connect()), cluster.outcome(wanted.sandbox_id)["reason"]) == ("forgotten", "killed")
+    assert (note_of(forgotten.connect()), cluster.outcome(wanted.sandbox_id)["reason"]) == (
+        "forgotten",
+        "killed",
+    )
 
 
 def test_a_node_that_was_given_up_ends_its_copies_and_publishes_nothing(cluster):
@@ -220,7 +254,9 @@ def test_a_node_that_was_given_up_ends_its_copies_and_publishes_nothing(cluster)
         calls = [f"{moved.sandbox_id}/connect", f"{resumed.sandbox_id}/pause?wait=durable"]
         sockets = [socket.create_connection((member.part.address, 8000)) for _ in calls]
         for call, waiting in zip(calls, sockets, strict=True):
-            waiting.sendall(f"POST /sandboxes/{call} HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\n\r\n".encode())
+            waiting.sendall(
+                f"POST /sandboxes/{call} HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\n\r\n".encode()
+            )
         with pytest.raises(Exception, match=r"\w"):
             stream.wait()
         moved.connect(**PATIENT).files.write("/dev/shm/note", "new")
@@ -293,7 +329,9 @@ def test_a_full_node_passes_a_resume_on_and_a_full_cluster_refuses(cluster):
     def restart(members, **settings):
         for member in members:
             member.part.kill()
-            member.part.env = {k: v for k, v in member.part.env.items() if k != "AENV_MEMORY_LIMIT"} | settings
+            member.part.env = {
+                k: v for k, v in member.part.env.items() if k != "AENV_MEMORY_LIMIT"
+            } | settings
             member.part.start()
 
     full = cluster.members[0]
@@ -346,11 +384,32 @@ def test_with_tls_every_link_needs_a_certificate(fallback, tmp_path):
         return f"{tmp_path}/{name}.pem", f"{tmp_path}/{name}.key"
 
     ca, _ = make("ca")
-    leaf = ["-addext", "subjectAltName=DNS:aenv.internal,IP:10.77.0.2", "-addext", "basicConstraints=CA:false"]
-    (cert, key), (forged, forged_key) = make("own", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf), make("forged", *leaf)
-    tls = {f"AENV_{link}_{kind}": file for link in ["CLUSTER", "ETCD"] for kind, file in [("CA", ca), ("CERT", cert), ("KEY", key)]}
+    leaf = [
+        "-addext",
+        "subjectAltName=DNS:aenv.internal,IP:10.77.0.2",
+        "-addext",
+        "basicConstraints=CA:false",
+    ]
+    (cert, key), (forged, forged_key) = (
+        make("own", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf),
+        make("forged", *leaf),
+    )
+    tls = {
+        f"AENV_{link}_{kind}": file
+        for link in ["CLUSTER", "ETCD"]
+        for kind, file in [("CA", ca), ("CERT", cert), ("KEY", key)]
+    }
     with clusters.empty(apart=True, **fallback, **tls) as bed:
-        bed.start_etcd("--cert-file", cert, "--key-file", key, "--trusted-ca-file", ca, "--client-cert-auth", scheme="https")
+        bed.start_etcd(
+            "--cert-file",
+            cert,
+            "--key-file",
+            key,
+            "--trusted-ca-file",
+            ca,
+            "--client-cert-auth",
+            scheme="https",
+        )
         bed.start_schedulers(1)
         bed.start_gateway()
         first, second = bed.start_node(), bed.start_node()
@@ -358,11 +417,15 @@ def test_with_tls_every_link_needs_a_certificate(fallback, tmp_path):
         sandbox = on(cluster.members[0])
         cluster.run("aenv", "node", "drain", first.name)
         assert (note_of(sandbox), cluster.holder(sandbox).part) == ("a note", second)
-        assert cluster.members[1].status()["peers"]["bytes_from_peers"] > 0
+        assert cluster.members[1].status()["peers"]["bytes_fetched"] > 0
 
         stranger = bed.start_gateway(AENV_CLUSTER_CERT=forged, AENV_CLUSTER_KEY=forged_key)
         assert cluster.http.get(f"{stranger.url}/v2/sandboxes").status_code == 503
-        for address in [f"{first.address}:8001", f"{first.address}:8002", f"{bed.schedulers[0].address}:9090"]:
+        for address in [
+            f"{first.address}:8001",
+            f"{first.address}:8002",
+            f"{bed.schedulers[0].address}:9090",
+        ]:
             with pytest.raises(httpx.TransportError):
                 cluster.http.get(f"http://{address}/health")
         with pytest.raises(RuntimeError, match="another store"):

@@ -44,7 +44,9 @@ class Injector:
 
     def victim(self):
         """Most often one that has sandboxes."""
-        busy = [member for member in self.cluster.members if any((member.home / "server/sandboxes").iterdir())]
+        busy = [
+            member for member in self.cluster.members if any((member.home / "server/sandboxes").iterdir())
+        ]
         return self.random.choice(busy or self.cluster.members)
 
     def wait(self):
@@ -100,7 +102,9 @@ class Injector:
     def drain(self):
         route = f"/nodes/{self.victim().part.name}/drain"
         for method in ["POST", "DELETE"]:
-            eventually(lambda method=method: self.cluster.http.request(method, route).is_success, f"{method} {route}")
+            eventually(
+                lambda method=method: self.cluster.http.request(method, route).is_success, f"{method} {route}"
+            )
             if method == "POST":
                 self.wait()
 
@@ -119,11 +123,20 @@ def runners(cluster):
 
 @pytest.mark.long
 def test_no_sandbox_has_two_owners_and_none_that_is_durable_is_lost(fallback):
-    timing = {"AENV_LEASE_SECONDS": str(LEASE), "AENV_GIVE_UP_AFTER": f"{GIVE_UP}s", "AENV_DRAIN_SECONDS": "3"}
+    timing = {
+        "AENV_LEASE_SECONDS": str(LEASE),
+        "AENV_GIVE_UP_AFTER": f"{GIVE_UP}s",
+        "AENV_DRAIN_SECONDS": "3",
+    }
     with clusters.running(nodes=3, s3=True, **fallback, **timing) as cluster:
         urls = [gateway.url for gateway in cluster.bed.gateways]
         workers = [Careful(url, f"{SEED}-{number}", 300) for number, url in enumerate(urls)]
-        injector, over, doubles, places = Injector(cluster), threading.Event(), [], collections.defaultdict(set)
+        injector, over, doubles, places = (
+            Injector(cluster),
+            threading.Event(),
+            [],
+            collections.defaultdict(set),
+        )
 
         def watch():
             while not over.wait(0.2):

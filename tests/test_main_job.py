@@ -5,19 +5,17 @@ import hashlib
 import os
 import stat
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxState
 
-from support import MIB, PATIENT, ROOT, eventually
+from main_job import COUNTER, ask_counter
+from support import MIB, PATIENT, eventually
 from support.layers import debian_python
 from support.node import Node
 from support.s3 import minio
-
-from main_job import COUNTER, ask_counter
 
 CACHE_BOUND = 64 * MIB
 PAYLOAD_SIZE = 4 * MIB

@@ -36,7 +36,9 @@ class Cluster(Node):
 
     def holder(self, sandbox):
         """The one node that has it."""
-        [part] = eventually(lambda: len(found := self.bed.nodes_with(sandbox.sandbox_id)) == 1 and found, "one node has it")
+        [part] = eventually(
+            lambda: len(found := self.bed.nodes_with(sandbox.sandbox_id)) == 1 and found, "one node has it"
+        )
         return self.members[self.bed.nodes.index(part)]
 
     def processes(self):
@@ -57,7 +59,9 @@ class Cluster(Node):
         self.assert_idle()
 
     def print_logs(self):
-        for log in [part.log for part in self.bed.parts if part.name != "etcd"] + [it.home / "blockd/log" for it in self.members]:
+        for log in [part.log for part in self.bed.parts if part.name != "etcd"] + [
+            it.home / "blockd/log" for it in self.members
+        ]:
             if log.exists():
                 print(f"--- {log.relative_to(self.folder)}\n{log.read_text()[-5000:]}")
 
