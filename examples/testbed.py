@@ -1,10 +1,9 @@
 """A whole cluster on one machine: etcd, schedulers, gateways, nodes and perhaps an S3 server. It needs root.
 
-Each part has an address of its own. With `apart`, each is also in a network namespace of its own, on a bridge that
-leads nowhere else, and the calling thread moves to the bridge's namespace until the cluster is closed.
+Each part has an address of its own. With `apart`, each is also in a network namespace of its own, with no route but
+to the others and to this machine.
 """
 
-import ctypes
 import json
 import os
 import random
@@ -23,7 +22,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 KEY = "e2b_" + "5e" * 20
-CLONE_NEWNET = 0x40000000
 PATIENCE_SECONDS = 600
 
 
@@ -37,6 +35,20 @@ def wait_until(holds: Callable[[], object], what: str) -> None:
 
 def ip(enter: Sequence[str], *lines: str) -> None:
     subprocess.run([*enter, "ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
+
+
+def inside(process: int) -> list[str]:
+    return ["nsenter", f"--net=/proc/{process}/ns/net"]
+
+
+def unused_network() -> str:
+    """The first three numbers of a range that is set aside for tests, and that this machine has no route to."""
+    for _ in range(100):
+        network = f"198.{random.choice([18, 19])}.{random.randrange(100, 256)}"
+        routes = subprocess.check_output(["ip", "-json", "route", "show", "match", f"{network}.1"])
+        if all(route["dst"] == "default" for route in json.loads(routes)):
+            return network
+    raise RuntimeError("this machine uses 198.18.0.0/15 for something else")
 
 
 @dataclass
@@ -121,7 +133,9 @@ class Testbed:
         self.folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-cluster-", dir="/var/tmp"))
         )
-        self.network = "10.77.0" if apart else f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
+        self.network = (
+            unused_network() if apart else f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
+        )
         self.parts: list[Part] = []
         self.nodes: list[Part] = []
         self.schedulers: list[Part] = []
@@ -140,42 +154,30 @@ class Testbed:
             **settings,
         }
         if apart:
-            self.enter_hub()
+            self.hub = self.make_namespace()
+            link = "aenv" + self.network.replace(".", "")
+            ip([], f"link add {link} type veth peer name host netns {self.hub}")
+            stack.callback(ip, [], f"link delete {link}")
+            ip([], f"address add {self.network}.1/24 dev {link}", f"link set {link} up")
+            ip(inside(self.hub), "link add hub type bridge", "link set hub up", "link set host master hub up")
 
-    def enter_hub(self) -> None:
-        libc, home = (
-            ctypes.CDLL(None, use_errno=True),
-            self.stack.enter_context(open("/proc/thread-self/ns/net")),
-        )
-        if libc.unshare(CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), "cannot make a network namespace")
-        self.stack.callback(libc.setns, home.fileno(), CLONE_NEWNET)
-        ip(
-            [],
-            "link set lo up",
-            "link add hub type bridge",
-            f"address add {self.network}.1/24 dev hub",
-            "link set hub up",
-        )
+    def make_namespace(self) -> int:
+        """Returns the process that holds it, which ends at the latest when its input closes."""
+        hold, pipe = ["unshare", "--net", "sh", "-c", "echo; exec cat"], subprocess.PIPE
+        holder = self.stack.enter_context(subprocess.Popen(hold, stdin=pipe, stdout=pipe))
+        self.stack.callback(holder.kill)
+        next(iter(holder.stdout or []))
+        return holder.pid
 
     def add(self, name: str, port: int) -> Part:
-        number = len(self.parts) + 2
+        number = len(list(self.folder.iterdir())) + 2
         part = Part(name, f"{self.network}.{number}", [], self.folder / name, port=port)
         part.folder.mkdir()
         if self.apart:
-            # The namespace lasts as long as this, which ends at the latest when its input closes.
-            hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-            holder = self.stack.enter_context(
-                subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            )
-            self.stack.callback(holder.kill)
-            next(iter(holder.stdout or []))
-            part.enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-            ip(
-                [],
-                f"link add to{number} type veth peer name eth0 netns {holder.pid}",
-                f"link set to{number} master hub up",
-            )
+            holder, link = self.make_namespace(), f"to{number}"
+            part.enter = inside(holder)
+            pair = f"link add {link} type veth peer name eth0 netns {holder}"
+            ip(inside(self.hub), pair, f"link set {link} master hub up")
             ip(part.enter, "link set lo up", f"address add {part.address}/24 dev eth0", "link set eth0 up")
         self.stack.callback(part.kill)
         self.parts.append(part)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -194,7 +195,9 @@ def test_a_drain_moves_everything_and_clients_notice_nothing(cluster):
     )
     member.assert_idle()
     assert "drained" in cluster.run("aenv", "node", "list").stdout.splitlines()[0]
-    assert running.get_info() == before and [it.pid for it in running.commands.list()] == [sleeper.pid]
+    after = running.get_info()
+    assert dataclasses.replace(after, end_at=before.end_at) == before and after.end_at > before.end_at
+    assert [it.pid for it in running.commands.list()] == [sleeper.pid]
     assert (paused.get_info().state, note_of(paused.connect())) == ("paused", "paused")
     assert cluster.holder(Sandbox.create(**PATIENT)) is not member
 
@@ -294,6 +297,36 @@ def test_sandboxes_stay_reachable_without(cluster, what):
 
 
 @pytest.mark.long
+def test_a_frozen_node_holds_nothing_up_for_good_while_etcd_is_down(cluster):
+    parent, frozen = on(cluster.members[0]), cluster.members[1].part.process.pid
+    cluster.bed.etcd.kill()
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        children = parent.fork(count=6, request_timeout=900)
+        listed = cluster.http.get("/v2/sandboxes")
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    born = {it.sandbox_id for it in [parent, *children] if isinstance(it, Sandbox)}
+    assert (set(ids(listed.json())), listed.headers["x-missing-nodes"]) == (born, "1") and len(born) > 1
+
+
+@pytest.mark.long
+def test_a_sandbox_that_moved_to_a_node_which_dies_is_lost_though_no_scheduler_knew(cluster):
+    sandbox = on(cluster.members[0], metadata={"job": "moved"})
+    cluster.run("aenv", "node", "drain", "node-1")
+    assert note_of(sandbox) == "a note"
+    doomed = cluster.holder(sandbox).part
+    for part in [*cluster.bed.schedulers, *cluster.bed.gateways]:
+        part.kill()
+    doomed.power_off()
+    for part in [*cluster.bed.schedulers, *cluster.bed.gateways]:
+        part.start()
+    cluster.bed.await_state(doomed, "lost")
+    outcome = cluster.outcome(sandbox.sandbox_id)
+    assert (outcome["reason"], outcome["metadata"]) == ("node_lost", {"job": "moved"})
+
+
+@pytest.mark.long
 def test_a_node_that_only_etcd_cannot_hear_keeps_its_sandboxes(cluster):
     member = cluster.members[0]
     sandbox = on(member)
@@ -372,6 +405,7 @@ def test_the_cache_of_every_node_is_steered_through_the_gateway(cluster):
     cache("pin", "base", "--node", "node-2")
     assert [len(it["result"]["pins"]) for it in cache("status")["nodes"]] == [0, 1, 0]
     cache("unpin", "base")
+    assert "is not pinned" in cluster.refuses("aenv-cache", "--url", cluster.url, "unpin", "base")
     assert "no-such" in cluster.refuses("aenv-cache", "--url", cluster.url, "warm", "no-such")
 
 
@@ -383,23 +417,13 @@ def test_with_tls_every_link_needs_a_certificate(fallback, tmp_path):
         subprocess.run([*new, *files, *flags], cwd=tmp_path, check=True, capture_output=True)
         return f"{tmp_path}/{name}.pem", f"{tmp_path}/{name}.key"
 
-    ca, _ = make("ca")
-    leaf = [
-        "-addext",
-        "subjectAltName=DNS:aenv.internal,IP:10.77.0.2",
-        "-addext",
-        "basicConstraints=CA:false",
-    ]
-    (cert, key), (forged, forged_key) = (
-        make("own", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf),
-        make("forged", *leaf),
-    )
-    tls = {
-        f"AENV_{link}_{kind}": file
-        for link in ["CLUSTER", "ETCD"]
-        for kind, file in [("CA", ca), ("CERT", cert), ("KEY", key)]
-    }
-    with clusters.empty(apart=True, **fallback, **tls) as bed:
+    with clusters.empty(apart=True, **fallback) as bed:
+        names = f"subjectAltName=DNS:aenv.internal,IP:{bed.network}.2"
+        leaf, (ca, _) = ["-addext", names, "-addext", "basicConstraints=CA:false"], make("ca")
+        cert, key = make("own", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
+        forged, forged_key = make("forged", *leaf)
+        for link in ["CLUSTER", "ETCD"]:
+            bed.env |= {f"AENV_{link}_CA": ca, f"AENV_{link}_CERT": cert, f"AENV_{link}_KEY": key}
         bed.start_etcd(
             "--cert-file",
             cert,

@@ -27,7 +27,8 @@ use crate::workload::{Workload, layer_id, layers, registration};
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const GATEWAYS: usize = 4;
 const CORES: u32 = 64;
-const METADATA: &str = r#"{"job":"a-training-run-with-a-longish-name","task":"project__issue-12345","rollout":"7"}"#;
+const METADATA: &str =
+    r#"{"job":"a-training-run-with-a-longish-name","task":"project__issue-12345","rollout":"7"}"#;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -77,17 +78,25 @@ pub async fn run(options: Options) -> Result<Value> {
     (0..options.sandboxes).for_each(|number| world.start(number % options.nodes, workload.draw(&mut random)));
 
     let (began, trust) = (Instant::now(), Trust::load(&cluster.credentials)?);
-    let lives: Vec<_> = (0..options.nodes).map(|node| tokio::spawn(live(world.clone(), node, cluster.clone()))).collect();
+    let lives: Vec<_> =
+        (0..options.nodes).map(|node| tokio::spawn(live(world.clone(), node, cluster.clone()))).collect();
     let measure = async {
         while !world.nodes.iter().all(|node| node.lock().is_heard) {
             sleep(Duration::from_millis(100)).await;
         }
         let joined = began.elapsed();
         eprintln!("all nodes are heard");
-        let gateways = join_all((0..GATEWAYS).map(|_| Schedulers::new(cluster.schedulers.clone(), trust.clone()))).await;
+        let gateways =
+            join_all((0..GATEWAYS).map(|_| Schedulers::new(cluster.schedulers.clone(), trust.clone()))).await;
         let until = Instant::now() + Duration::from_secs(options.seconds);
         let callers = (0..options.callers).map(|number| {
-            tokio::spawn(call(world.clone(), gateways[number % GATEWAYS].clone(), workload.clone(), number as u64, until))
+            tokio::spawn(call(
+                world.clone(),
+                gateways[number % GATEWAYS].clone(),
+                workload.clone(),
+                number as u64,
+                until,
+            ))
         });
         let tallies = try_join_all(callers).await?.into_iter().collect::<Result<Vec<_>>>()?;
         let refused: usize = tallies.iter().map(|(_, refused)| refused).sum();
@@ -139,11 +148,13 @@ async fn live(world: Arc<World>, number: u64, cluster: Cluster) -> Result<()> {
         for sequence in 0.. {
             let report = {
                 let mut node = node.lock();
-                let (room, memory_used) = (world.limit.saturating_sub(node.count), node.count as f32 / world.limit as f32);
+                let (room, memory_used) =
+                    (world.limit.saturating_sub(node.count), node.count as f32 / world.limit as f32);
                 let load = Some(Load { room, cores: CORES, memory_used, ..Load::default() });
                 NodeReport { node: number, sequence, load, ..std::mem::take(&mut node.news) }
             };
-            let replies = try_join_all(schedulers.iter().map(|scheduler| scheduler.report(report.clone()))).await?;
+            let replies =
+                try_join_all(schedulers.iter().map(|scheduler| scheduler.report(report.clone()))).await?;
             anyhow::ensure!(!replies.iter().any(|it| it.wants_whole), "a scheduler has lost track of a node");
             node.lock().is_heard = true;
             sleep(REPORT_INTERVAL).await;
@@ -167,7 +178,10 @@ async fn call(
     let (mut times, mut refused, mut random) = (Vec::new(), 0, SmallRng::seed_from_u64(seed + 2));
     while Instant::now() < until {
         let (asked, image) = (Instant::now(), workload.draw(&mut random));
-        let choice = schedulers.place(PlaceRequest { template: name(image), ..Default::default() }).await?.swap_remove(0);
+        let choice = schedulers
+            .place(PlaceRequest { template: name(image), ..Default::default() })
+            .await?
+            .swap_remove(0);
         if choice.is_last_resort {
             refused += 1;
             continue;
@@ -184,7 +198,11 @@ impl World {
         let (id, node) = (new_sandbox_id(node_id(number)), &mut *self.nodes[number as usize].lock());
         node.count += 1;
         node.most = node.most.max(node.count);
-        node.news.sandboxes.push(proto::Sandbox { id: id.clone(), metadata: METADATA.into(), ..Default::default() });
+        node.news.sandboxes.push(proto::Sandbox {
+            id: id.clone(),
+            metadata: METADATA.into(),
+            ..Default::default()
+        });
         let new = layers(image).into_iter().filter(|(layer, _)| node.layers.insert(*layer));
         node.news.layers.extend(new.map(|(id, cached_kib)| proto::Layer { id, cached_kib }));
         self.oldest_first.lock().push_back((number, id));

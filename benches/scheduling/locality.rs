@@ -60,7 +60,12 @@ fn simulate(options: &Options, is_placed: bool) -> (u64, usize) {
         [(format!("alive/{}", it.id), Vec::new()), (format!("nodes/{}", it.id), json!(it).to_string().into())]
     });
     fleet.set_roster(&Roster::new(entries.collect::<Entries>()));
-    let new = |_| Node { cache: LruCache::unbounded(), cached_kib: 0, ends: VecDeque::new(), changes: HashMap::new() };
+    let new = |_| Node {
+        cache: LruCache::unbounded(),
+        cached_kib: 0,
+        ends: VecDeque::new(),
+        changes: HashMap::new(),
+    };
     let mut nodes: Vec<_> = (0..options.nodes).map(new).collect();
 
     let gap = LIFETIME.div_f64(options.fullness * f64::from(MOST_SANDBOXES) * options.nodes as f64);
@@ -106,9 +111,16 @@ impl Node {
     fn report(&mut self, now: Instant) -> NodeReport {
         while self.ends.pop_front_if(|end| *end <= now).is_some() {}
         let (changes, count) = (std::mem::take(&mut self.changes), self.ends.len() as u32);
-        let (room, memory_used) = (MOST_SANDBOXES.saturating_sub(count), count as f32 / MOST_SANDBOXES as f32);
+        let (room, memory_used) =
+            (MOST_SANDBOXES.saturating_sub(count), count as f32 / MOST_SANDBOXES as f32);
         NodeReport {
-            load: Some(Load { room, cores: CORES, cpu_used: CPU_USED * memory_used, memory_used, ..Load::default() }),
+            load: Some(Load {
+                room,
+                cores: CORES,
+                cpu_used: CPU_USED * memory_used,
+                memory_used,
+                ..Load::default()
+            }),
             layers: changes.iter().filter_map(|(&id, kib)| Some(Layer { id, cached_kib: (*kib)? })).collect(),
             gone_layers: changes.iter().filter(|(_, kib)| kib.is_none()).map(|(id, _)| *id).collect(),
             ..NodeReport::default()

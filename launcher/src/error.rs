@@ -31,7 +31,7 @@ pub enum Error {
     Deed { id: String, source: serde_json::Error },
     #[error("the guest's agent does not answer")]
     Unresponsive(#[source] aenv_vmm::GuestError),
-    #[error("the server ended before this child had started")]
+    #[error("an earlier attempt at this fork was cut short, and this child is not known to have started")]
     Interrupted,
     #[error("the node is shutting down")]
     ShuttingDown,

@@ -1,9 +1,11 @@
 //! Calling nodes, over connections that are kept.
 
+use std::collections::HashMap;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_registry_cache::{MemberId, SnapshotId, describe};
 use aenv_routing::{API_KEY, Signed};
@@ -16,6 +18,7 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -73,6 +76,7 @@ type Result<T> = std::result::Result<T, CallError>;
 pub struct Nodes {
     client: Client<Connector, Body>,
     secret: HeaderValue,
+    heard_at: Arc<Mutex<HashMap<MemberId, Instant>>>,
 }
 
 impl Nodes {
@@ -85,7 +89,7 @@ impl Nodes {
             .pool_max_idle_per_host(IDLE_CONNECTIONS)
             .http1_max_buf_size(MAX_BUFFER)
             .build(Connector(trust));
-        Self { client, secret }
+        Self { client, secret, heard_at: Arc::default() }
     }
 
     /// Passes a request on as it is, with both bodies streamed. It waits for as long as the node takes.
@@ -104,7 +108,26 @@ impl Nodes {
         let response = response.map(Body::new);
         match Self::hint(&response) {
             Some(Hint::Stranger) => Err(unreached(message_of(response).await)),
-            _ => Ok(response),
+            _ => {
+                self.heard_at.lock().insert(node.id, Instant::now());
+                Ok(response)
+            }
+        }
+    }
+
+    /// Waits until a node has answered nothing for this long, though it was asked. A connection may never show that.
+    pub async fn until_silent(&self, node: &Contact, patience: Duration) -> CallError {
+        let began = Instant::now();
+        let silence = || self.heard_at.lock().get(&node.id).map_or(began, |at| began.max(*at)).elapsed();
+        while silence() < patience {
+            tokio::time::sleep(patience / 6).await;
+            if silence() > patience / 4 {
+                _ = self.status(node).await;
+            }
+        }
+        CallError::Cut {
+            node: node.id,
+            cause: format!("it has been silent for {} seconds", patience.as_secs()),
         }
     }
 
@@ -145,7 +168,7 @@ impl Nodes {
 
     /// Waits until any node could take a paused sandbox.
     pub async fn await_offer(&self, node: &Contact, sandbox: &str) -> Result<Pause> {
-        self.call(node, "await-offer", sandbox, LONG).await
+        self.call_patiently(node, "await-offer", sandbox).await
     }
 
     /// Makes the node the keeper of a sandbox that is on offer.
@@ -164,7 +187,7 @@ impl Nodes {
 
     /// Waits until a snapshot is durable, if it is one that the node has taken.
     pub async fn publish(&self, node: &Contact, snapshot: SnapshotId) -> Result<()> {
-        self.call(node, "publish", snapshot, LONG).await
+        self.call_patiently(node, "publish", snapshot).await
     }
 
     /// Has the node answer for them from now on.
@@ -174,7 +197,7 @@ impl Nodes {
 
     /// Starts one child of a fork. What is said is the nodes' own business.
     pub async fn start_child<T: DeserializeOwned>(&self, node: &Contact, child: impl Serialize) -> Result<T> {
-        self.call(node, "child", child, LONG).await
+        self.call_patiently(node, "child", child).await
     }
 
     async fn call<T: DeserializeOwned>(
@@ -185,6 +208,18 @@ impl Nodes {
         patience: Duration,
     ) -> Result<T> {
         self.exchange(node, call_request(name, argument), patience).await
+    }
+
+    async fn call_patiently<T: DeserializeOwned>(
+        &self,
+        node: &Contact,
+        name: &str,
+        argument: impl Serialize,
+    ) -> Result<T> {
+        tokio::select! {
+            answer = self.call(node, name, argument, LONG) => answer,
+            error = self.until_silent(node, SLOW) => Err(error),
+        }
     }
 
     async fn exchange<T: DeserializeOwned>(

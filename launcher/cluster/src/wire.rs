@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_registry_cache::{MemberId, SnapshotId};
+use aenv_registry_cache::{Deed, MemberId, SnapshotId};
 use axum::http::HeaderMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -60,6 +60,8 @@ impl Scope {
 pub enum Hint {
     /// The sandbox is not here, and did not end here.
     Missing,
+    /// The same, but it was here, and another node took it.
+    Left,
     /// The node is full, draining or shutting down.
     Refused,
     /// Its VMM cannot restore that memory.
@@ -94,6 +96,18 @@ pub struct Casualty {
     pub id: String,
     pub started_at: Timestamp,
     pub metadata: BTreeMap<String, String>,
+}
+
+impl Casualty {
+    /// A deed has its sandbox's record, once that has been offered.
+    pub fn of(Deed { sandbox, description, .. }: &Deed) -> Self {
+        Self {
+            id: sandbox.clone(),
+            started_at: Timestamp::deserialize(&description["started_at"])
+                .unwrap_or_else(|_| Timestamp::now()),
+            metadata: BTreeMap::deserialize(&description["spec"]["terms"]["metadata"]).unwrap_or_default(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,9 +6,11 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use aenv_cluster::wire::Scope;
 use aenv_cluster::{Member, State, rank};
 use axum::Json;
 use axum::body::Body;
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures::future::join_all;
@@ -19,7 +21,7 @@ use tokio::sync::watch;
 use crate::call::Call;
 use crate::failure::{Answer, Failure};
 use crate::gateway::{Gateway, no_node};
-use crate::gather::Part;
+use crate::gather::{Part, scoped};
 use crate::lists::parameter;
 use crate::nodes::named;
 
@@ -27,7 +29,8 @@ use crate::nodes::named;
 const NOT_SUMMED: [&str; 2] = ["pid", "life"];
 
 pub async fn act(gateway: Arc<Gateway>, call: Call) -> Answer {
-    let (members, calls): (Vec<_>, Vec<_>) = share_out(&gateway, &call)?.into_iter().unzip();
+    let (members, calls): (Vec<_>, Vec<_>) =
+        share_out(&gateway, &scoped(&call, Scope::Node))?.into_iter().unzip();
     let send = async |(member, call): (&Arc<Member>, &Call)| {
         Ok::<_, Failure>(gateway.forward(&member.contact(), call).await?.response)
     };
@@ -37,8 +40,11 @@ pub async fn act(gateway: Arc<Gateway>, call: Call) -> Answer {
     if call.uri.path() == "/cache/warm" && responses.iter().any(is_stream) {
         return Ok(follow_warming(members, responses));
     }
-    let results =
+    let mut results =
         join_all(responses.into_iter().map(async |response| Ok(Part::of(response?).await?.body))).await;
+    if call.uri.path() == "/cache/unpin" {
+        excuse_unpinned(&mut results);
+    }
     match problem(&members, &results) {
         Some(failure) => Err(failure),
         None => Ok(Json(total(&members, &results)).into_response()),
@@ -131,6 +137,28 @@ async fn last_line(response: Result<Response, Failure>, report: impl Fn(Value)) 
         }
     }
     Err(Failure::unavailable("its answer was cut short"))
+}
+
+/// A name need not be pinned on every node, only on one.
+fn excuse_unpinned(results: &mut [Result<Value, Failure>]) {
+    let failures_of = |own: &Value| own["failures"].as_array().cloned().unwrap_or_default();
+    let all: Vec<_> = results.iter().flatten().map(failures_of).collect();
+    let counts =
+        |failure: &Value| failure["kind"] != "not_found" || all.iter().all(|own| own.contains(failure));
+    for result in results {
+        let Ok(own) = result else { continue };
+        match failures_of(own).into_iter().find(counts) {
+            Some(failure) => {
+                let status = if failure["kind"] == "not_found" {
+                    StatusCode::NOT_FOUND
+                } else {
+                    StatusCode::INTERNAL_SERVER_ERROR
+                };
+                *result = Err(Failure::new(status, failure["message"].as_str().unwrap_or_default()));
+            }
+            None => (own["failures"], own["failed"]) = (json!([]), json!(0)),
+        }
+    }
 }
 
 /// With the status of the first. What all nodes say alike is said once.

@@ -136,7 +136,8 @@ impl Gateway {
             let unreached = |error: CallError| CallError::Unreached { node: node.id, cause: error.cause() };
             self.nodes.status(node).await.map_err(unreached)?;
         }
-        if call.is_for_api {
+        // An upload is streamed, and comes with no key.
+        if call.is_for_api && matches!(call.payload, Payload::Kept(_)) {
             self.publish_snapshots(call, node.id).await?;
         }
         let (request, gate) = request_of(call);

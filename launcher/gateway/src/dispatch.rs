@@ -30,7 +30,7 @@ pub async fn serve(State(gateway): State<Arc<Gateway>>, mut request: Request) ->
     let parts: Vec<_> = uri.path().split('/').skip(1).collect();
     match parts[..] {
         ["health"] => return health(&gateway),
-        ["v2", "uploads", _] => {}
+        ["v2", "uploads", _] if request.method() == Method::PUT => {}
         _ => keys::require(&gateway, request.headers()).await?,
     }
     let call = Call::for_api(request).await?;

@@ -20,9 +20,11 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 20).unwrap();
 const REMEMBERED_KEYS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 /// How many nodes are tried with what any of them could answer.
 const ATTEMPTS: usize = 4;
+/// For a node that etcd still has as alive, or that only this gateway cannot reach.
+const SILENT_LEASES: u32 = 3;
 const START_PATIENCE: Duration = Duration::from_secs(10);
 /// Anyone can make a gateway ask all nodes whose signature a URL has.
-const CONCURRENT_SIGNER_SEARCHES: usize = 4;
+const CONCURRENT_SIGNER_SEARCHES: usize = 8;
 
 pub struct Gateway {
     pub etcd: Etcd,
@@ -136,19 +138,27 @@ impl Gateway {
         Some(Chosen { node: member.contact(), is_last_resort: false })
     }
 
-    /// Waits until a node's lease has run out and it does not answer either. A connection can take minutes to show that.
+    /// Waits until a node's lease has run out and it does not answer either, or until it has not answered for long.
     pub fn until_gone(&self, node: &Contact) -> impl Future<Output = CallError> + use<> {
         let (mut roster, nodes, node, lease) =
             (self.roster.subscribe(), self.nodes.clone(), node.clone(), self.lease);
         async move {
-            loop {
-                _ = roster.wait_for(|roster| !roster.member(node.id).is_some_and(|it| it.is_alive())).await;
-                match nodes.status(&node).await {
-                    Ok(_) => tokio::time::sleep(lease).await,
-                    Err(_) => {
-                        return CallError::Cut { node: node.id, cause: "it has left the cluster".into() };
+            let left = async {
+                loop {
+                    _ = roster
+                        .wait_for(|roster| !roster.member(node.id).is_some_and(|it| it.is_alive()))
+                        .await;
+                    match nodes.status(&node).await {
+                        Ok(_) => tokio::time::sleep(lease).await,
+                        Err(_) => {
+                            return CallError::Cut { node: node.id, cause: "it has left the cluster".into() };
+                        }
                     }
                 }
+            };
+            tokio::select! {
+                error = left => error,
+                error = nodes.until_silent(&node, lease * SILENT_LEASES) => error,
             }
         }
     }

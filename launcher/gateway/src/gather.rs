@@ -54,6 +54,11 @@ impl Gateway {
             .collect()
     }
 
+    /// How often to gather what all nodes have. A sandbox that is changing nodes can pass between two of their answers.
+    pub fn rounds(&self) -> usize {
+        1 + usize::from(self.roster().members().any(|it| matches!(it.state, State::Draining | State::Away)))
+    }
+
     /// Has each node do its own part of a call that is safe to repeat. A refusal that is the client's fault is returned alone.
     pub async fn gather(&self, call: &Call) -> Result<Vec<(Arc<Member>, Result<Part, Failure>)>, Failure> {
         let call = &scoped(call, Scope::Node);
@@ -69,14 +74,15 @@ impl Gateway {
         }
     }
 
-    /// A node that is in the roster as ready is either restarting, or about to be seen as away. Either is worth the wait.
+    /// A node that is in the roster as alive is either restarting, or about to be seen as away. Either is worth the wait.
     async fn insist(&self, node: &Contact, call: &Call) -> Result<Part, Failure> {
         let deadline = Instant::now() + self.lease * 3 / 2;
         loop {
             match self.forward(node, call).await {
                 Ok(reply) => return Part::of(reply.response).await,
                 Err(CallError::Unreached { .. } | CallError::Cut { .. })
-                    if self.state_of(node.id) == Some(State::Ready) && Instant::now() < deadline =>
+                    if matches!(self.state_of(node.id), Some(State::Ready | State::Draining))
+                        && Instant::now() < deadline =>
                 {
                     sleep(RETRY_DELAY).await
                 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use aenv_cluster::State;
 use aenv_cluster::wire::Scope;
 use axum::Json;
 use axum::http::{Method, StatusCode};
@@ -34,10 +33,7 @@ pub async fn act(gateway: Arc<Gateway>, action: String, call: Call) -> Answer {
 
 async fn act_everywhere(gateway: &Gateway, action: &str, call: &Call) -> Answer {
     let (mut sandboxes, mut snapshots, mut silent) = (Items::new(), Items::new(), Vec::new());
-    // A sandbox that is changing nodes can pass between two of their answers.
-    let are_some_moving =
-        gateway.roster().members().any(|it| matches!(it.state, State::Draining | State::Away));
-    for _ in 0..1 + usize::from(are_some_moving) {
+    for _ in 0..gateway.rounds() {
         silent.clear();
         for (member, part) in gateway.gather(call).await? {
             match part {

@@ -30,9 +30,14 @@ pub enum Listing {
 }
 
 pub async fn list(gateway: &Gateway, call: Call, listing: Listing) -> Answer {
-    let answers = gateway.gather(&call).await?;
-    let missing = answers.iter().filter(|(_, part)| part.is_err()).count();
-    let mut parts: Vec<_> = answers.into_iter().filter_map(|(_, part)| part.ok()).collect();
+    let (mut parts, mut missing) = (Vec::new(), 0);
+    for _ in 0..if listing == Listing::Sandboxes { gateway.rounds() } else { 1 } {
+        let answers = gateway.gather(&call).await?;
+        missing = answers.iter().filter(|(_, part)| part.is_err()).count();
+        parts.extend(answers.into_iter().filter_map(|(_, part)| part.ok()));
+    }
+    // Of two answers about one sandbox, the later counts.
+    parts.reverse();
     if listing == Listing::Snapshots {
         // Last, so that one which becomes durable meanwhile is in one list or both.
         parts.push(Part::of(to_any(gateway, &scoped(&call, Scope::Store)).await?).await?);

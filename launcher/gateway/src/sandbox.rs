@@ -4,6 +4,8 @@
 //! scheduler, then the sandbox's deed, then every node. A paused sandbox whose node is away, full or draining is given
 //! to another on the way.
 
+use std::time::Duration;
+
 use aenv_cluster::proto::PlaceRequest;
 use aenv_cluster::wire::{Hint, Pause, Whereabouts};
 use aenv_cluster::{CallError, Contact, State, node_number};
@@ -13,6 +15,8 @@ use aenv_routing::ids::Tag;
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use serde_json::json;
 
 use crate::call::{Call, Reply};
@@ -20,6 +24,7 @@ use crate::dispatch::to_any;
 use crate::failure::{Answer, Failure};
 use crate::gateway::{Chosen, Gateway, no_node};
 
+const SIGNER_PATIENCE: Duration = Duration::from_secs(10);
 const MOST_HOPS: usize = 12;
 const MOST_MOVES: usize = 3;
 /// How many of the nodes that could have been told of a lost node's sandboxes are asked before all are.
@@ -35,6 +40,8 @@ pub async fn pass_on(gateway: &Gateway, id: &str, call: Call) -> Answer {
         call: &call,
         suspects: Vec::new(),
         stage: 0,
+        has_moved: false,
+        is_unplaced: false,
         asked: Vec::new(),
         unreached: Vec::new(),
         refused: Vec::new(),
@@ -49,7 +56,8 @@ pub async fn pass_on(gateway: &Gateway, id: &str, call: Call) -> Answer {
     for _ in 0..MOST_HOPS {
         let Some(node) = (if next.is_some() { next.take() } else { search.next().await? }) else { break };
         match gateway.forward(&node, &call).await {
-            Ok(Reply { response, hint: Some(Hint::Missing) }) => {
+            Ok(Reply { response, hint: Some(hint @ (Hint::Missing | Hint::Left)) }) => {
+                search.has_moved |= hint == Hint::Left;
                 last_answer = Some(response);
                 search.asked.push(node.id);
             }
@@ -76,10 +84,27 @@ pub async fn pass_on(gateway: &Gateway, id: &str, call: Call) -> Answer {
 
 /// Which sandbox a file URL is for, if it does not say.
 pub async fn signer(gateway: &Gateway, signed: &Signed) -> Result<String, Failure> {
-    let _turn = gateway.signer_searches.acquire().await;
-    let answers = gateway.ask_all(|node| async move { gateway.nodes.signer(&node, signed).await }).await;
-    let found = answers.into_iter().find_map(|(_, answer)| answer.ok()?);
-    found.ok_or_else(|| Failure::new(StatusCode::UNAUTHORIZED, "the signature is not that of any sandbox"))
+    let busy = |_| {
+        Failure::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many URLs that name no sandbox are being looked into",
+        )
+    };
+    let _turn =
+        tokio::time::timeout(SIGNER_PATIENCE, gateway.signer_searches.acquire()).await.map_err(busy)?;
+    let living: Vec<_> =
+        gateway.roster().members().filter(|it| it.state != State::Lost).map(|it| it.contact()).collect();
+    let mut answers: FuturesUnordered<_> =
+        living.iter().map(|node| gateway.nodes.signer(node, signed)).collect();
+    let mut failure = Failure::new(StatusCode::UNAUTHORIZED, "the signature is not that of any sandbox");
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(Some(id)) => return Ok(id),
+            Ok(None) => {}
+            Err(error) => failure = error.into(),
+        }
+    }
+    Err(failure)
 }
 
 fn would_resume_elsewhere(call: &Call, hint: &Hint) -> bool {
@@ -99,6 +124,9 @@ struct Search<'a> {
     suspects: Vec<MemberId>,
     /// 1 once a scheduler has been asked, and 2 once all nodes have.
     stage: u8,
+    has_moved: bool,
+    /// A scheduler has said that it knows nothing of it.
+    is_unplaced: bool,
     /// Each that has said that it does not have it, as often as it has.
     asked: Vec<MemberId>,
     unreached: Vec<(MemberId, String)>,
@@ -114,13 +142,15 @@ impl Search<'_> {
         }
         if self.stage == 0 {
             self.stage = 1;
-            self.suspects.extend(gateway.schedulers.locate(id).await.ok().flatten());
+            let located = gateway.schedulers.locate(id).await;
+            self.is_unplaced = matches!(located, Ok(None)) && roster.members().next().is_some();
+            self.suspects.extend(located.ok().flatten());
         }
         if let Some(node) = self.suspects.iter().rev().find_map(|node| self.worth_asking(*node, 1)) {
             return Ok(Some(node));
         }
         // A stranger who makes up IDs is not to cost the store anything.
-        if self.suspects.is_empty() && !self.call.is_for_api {
+        if self.is_unplaced && self.suspects.is_empty() && !self.call.is_for_api {
             return Ok(None);
         }
         let away: Vec<_> = self.unreached.iter().map(|(node, _)| *node).collect();
@@ -148,10 +178,19 @@ impl Search<'_> {
                 self.stage = 2;
                 let answers =
                     gateway.ask_all(|node| async move { gateway.nodes.knows(&node, id).await }).await;
-                Ok(answers
-                    .iter()
-                    .find(|(_, knows)| matches!(knows, Ok(true)))
-                    .map(|(member, _)| member.contact()))
+                if let Some((member, _)) = answers.iter().find(|(_, knows)| matches!(knows, Ok(true))) {
+                    return Ok(Some(member.contact()));
+                }
+                // It ended on a node that cannot say why, so that may well have been the node's doing.
+                if self.has_moved {
+                    let silent =
+                        answers.into_iter().filter_map(|(it, knows)| Some((it.id(), knows.err()?.cause())));
+                    self.unreached.extend(silent);
+                    self.suspects.extend(self.unreached.iter().map(|(node, _)| *node));
+                    self.suspects
+                        .extend(roster.members().filter(|it| it.state == State::Lost).map(|it| it.id()));
+                }
+                Ok(None)
             }
         }
     }

@@ -21,12 +21,8 @@ impl Directory {
         self.by_id.get(id).map(|(node, _)| *node)
     }
 
-    /// Returns another node that also says that it has it.
-    pub fn add(&mut self, id: SandboxId, node: u64) -> Option<u64> {
-        self.by_id
-            .insert(id, (node, true))
-            .filter(|&(other, has_it)| has_it && other != node)
-            .map(|(other, _)| other)
+    pub fn add(&mut self, id: SandboxId, node: u64) {
+        self.by_id.insert(id, (node, true));
     }
 
     pub fn remove(&mut self, id: SandboxId, node: u64) {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_cluster::proto::{Load, NodeReport, ReportReply};
+use aenv_cluster::proto::{Load, NodeReport, ReportReply, Sandbox};
 use aenv_cluster::{Member, Roster, State, node_number};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -141,16 +141,14 @@ impl Fleet {
         for layer in layers {
             self.hold(number, layer.id, None).reported_kib = Some(layer.cached_kib);
         }
-        let node = self.nodes.get_mut(&number).expect("it was there");
         for id in gone_sandboxes.iter().filter_map(|id| id.as_bytes().try_into().ok()) {
-            node.sandboxes.remove(&id);
+            self.nodes.get_mut(&number).and_then(|node| node.sandboxes.remove(&id));
             self.directory.remove(id, number);
         }
-        for sandbox in sandboxes {
-            let Ok(id) = sandbox.id.as_bytes().try_into() else { continue };
-            let (is_offered, started_at_ms) = (sandbox.is_offered, sandbox.started_at_ms);
-            node.sandboxes.insert(id, Entry { is_offered, started_at_ms, metadata: sandbox.metadata.into() });
-            self.doubles.extend(self.directory.add(id, number).map(|other| (id, [other, number])));
+        for Sandbox { id, is_offered, started_at_ms, metadata } in sandboxes {
+            if let Ok(id) = id.as_bytes().try_into() {
+                self.add_sandbox(number, id, Entry { is_offered, started_at_ms, metadata: metadata.into() });
+            }
         }
         ReportReply { wants_whole: false, is_draining }
     }
@@ -188,12 +186,10 @@ impl Fleet {
         doubles.iter().filter(|(id, nodes)| nodes.iter().all(|node| has(node, id))).copied().collect()
     }
 
-    /// What a node had when it was last heard, less what others have told of since.
+    /// What a node had when it was last heard, less what others have now.
     pub(crate) fn sandboxes_of(&self, number: u64) -> Vec<(SandboxId, Entry)> {
         let all = self.nodes.get(&number).into_iter().flat_map(|node| &node.sandboxes);
-        all.filter(|(id, _)| self.directory.node_of(id) == Some(number))
-            .map(|(id, it)| (*id, it.clone()))
-            .collect()
+        all.filter(|(id, _)| self.elsewhere(id, number).is_none()).map(|(id, it)| (*id, it.clone())).collect()
     }
 
     pub(crate) fn assume(&mut self, number: u64, layer: u64, now: Instant) {
@@ -202,6 +198,22 @@ impl Fleet {
             node.assumed.push_back((now, layer));
             self.hold(number, layer, Some(now));
         }
+    }
+
+    fn add_sandbox(&mut self, number: u64, id: SandboxId, entry: Entry) {
+        let other = self.elsewhere(&id, number).map(|(other, theirs)| (other, theirs.is_offered));
+        self.doubles.extend(other.map(|(other, _)| (id, [other, number])));
+        // A node that returns still lists what it had on offer, though another has taken that since.
+        if !(entry.is_offered && other.is_some_and(|(_, is_offered)| !is_offered)) {
+            self.directory.add(id, number);
+        }
+        self.nodes.get_mut(&number).expect("only a known node has anything").sandboxes.insert(id, entry);
+    }
+
+    /// Another node that says that it has a sandbox.
+    fn elsewhere(&self, id: &SandboxId, number: u64) -> Option<(u64, &Entry)> {
+        let other = self.directory.node_of(id).filter(|other| *other != number)?;
+        Some((other, self.nodes.get(&other)?.sandboxes.get(id)?))
     }
 
     fn hold(&mut self, number: u64, layer: u64, assumed_at: Option<Instant>) -> &mut Layer {

@@ -17,6 +17,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
+use crate::directory::SandboxId;
+use crate::fleet::Entry;
 use crate::{Error, Scheduler};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -125,28 +127,27 @@ impl Scheduler {
     async fn give_up(&self, member: &Member) -> Result<(), Error> {
         let (id, roster) = (member.id(), self.roster.borrow().clone());
         self.check_store(&roster).await?;
-        let casualties = self.fleet.lock().sandboxes_of(node_number(id));
-        let casualties =
-            Mutex::new(casualties.into_iter().map(|(id, it)| (text(&id), it)).collect::<HashMap<_, _>>());
-        let kept = Mutex::new(Vec::new());
-        let sort_out = |deed: Deed| {
-            casualties.lock().remove(&deed.sandbox);
-            kept.lock().extend((deed.keeper == Some(id)).then_some((deed.sandbox, deed.snapshot)));
+        // One that was on offer is no casualty: it still has its deed, or was ended by whoever took it.
+        let known =
+            self.fleet.lock().sandboxes_of(node_number(id)).into_iter().filter(|(_, it)| !it.is_offered);
+        let casualty = |(id, entry): (SandboxId, Entry)| {
+            let started_at = Timestamp::from_millisecond(entry.started_at_ms).unwrap_or_default();
+            let metadata = serde_json::from_str(&entry.metadata).unwrap_or_default();
+            (text(&id), Casualty { id: text(&id), started_at, metadata })
+        };
+        let (casualties, kept) =
+            (Mutex::new(known.map(casualty).collect::<HashMap<_, _>>()), Mutex::new(Vec::new()));
+        let sort_out = |deed: Deed, is_void: bool| {
+            if is_void {
+                casualties.lock().entry(deed.sandbox.clone()).or_insert_with(|| Casualty::of(&deed));
+            } else {
+                casualties.lock().remove(&deed.sandbox);
+                kept.lock().extend((deed.keeper == Some(id)).then_some((deed.sandbox, deed.snapshot)));
+            }
         };
         gc::fence_node(&self.store, id, &sort_out).await?;
 
-        let rehome =
-            |(sandbox, snapshot): (String, SnapshotId)| async move { self.rehome(&sandbox, snapshot).await };
-        stream::iter(kept.into_inner()).map(Ok).try_for_each_concurrent(CONCURRENT_CALLS, rehome).await?;
-        // One that was on offer and has no deed now was ended by whoever took it.
-        let casualties = casualties.into_inner().into_iter().filter(|(_, entry)| !entry.is_offered);
-        let casualties: Vec<_> = casualties
-            .map(|(id, entry)| Casualty {
-                id,
-                started_at: Timestamp::from_millisecond(entry.started_at_ms).unwrap_or_default(),
-                metadata: serde_json::from_str(&entry.metadata).unwrap_or_default(),
-            })
-            .collect();
+        let casualties: Vec<_> = casualties.into_inner().into_values().collect();
         let mut recorded = Err(Error::from(aenv_cluster::Error::NoNode));
         for heir in roster.ranked(&id.0).into_iter().take(WITNESSES) {
             recorded = self.nodes.record_casualties(&heir, &casualties).await.map_err(Error::from);
@@ -155,6 +156,10 @@ impl Scheduler {
             }
         }
         recorded?;
+
+        let rehome =
+            |(sandbox, snapshot): (String, SnapshotId)| async move { self.rehome(&sandbox, snapshot).await };
+        stream::iter(kept.into_inner()).map(Ok).try_for_each_concurrent(CONCURRENT_CALLS, rehome).await?;
         Ok(self.etcd.mark_lost(&member.registration).await?)
     }
 

@@ -146,3 +146,14 @@ fn sources_form_a_tree_and_what_was_only_assumed_is_forgotten() {
     }
     assert_eq!(fleet.sources(1, 7, later), ["9"]);
 }
+
+#[test]
+fn a_node_that_returns_does_not_take_back_what_runs_elsewhere() {
+    let (now, id) = (Instant::now(), "a".repeat(20));
+    let mut fleet = fleet(2, &[], now);
+    for (node, is_offered) in [(1, true), (2, false), (1, true)] {
+        let sandboxes = vec![Sandbox { id: id.clone(), is_offered, ..Default::default() }];
+        fleet.report(NodeReport { sandboxes, ..whole(node, IDLE, &[]) }, now);
+    }
+    assert_eq!(fleet.locate(&id), Some(2));
+}

@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use aenv_blockd_client::cache::{Action, CacheStatus, Job, Outcome};
 use aenv_blockd_client::{Error, Refusal, RefusalKind};
+use aenv_cluster::wire::Scope;
 use aenv_registry_cache::prefetch::Extent;
 use aenv_registry_cache::{Name, describe};
 use aenv_settings::{parse_cache_size, parse_rate};
-use axum::Json;
 use axum::body::Body as Stream;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -123,8 +124,17 @@ async fn pin(State(api): State<Arc<Api>>, Body(request): Body<Pin>) -> Answer<Ou
 /// Let pinned images and snapshots be evicted
 #[utoipa::path(post, path = "/cache/unpin", request_body = Unpin,
     responses((status = 200, description = "Done", body = Object)))]
-async fn unpin(State(api): State<Arc<Api>>, Body(request): Body<Unpin>) -> Answer<Outcome> {
-    run(&api, job(Action::Unpin, request.names, request.prefixes, None)?).await
+async fn unpin(
+    State(api): State<Arc<Api>>,
+    scope: Option<Extension<Scope>>,
+    Body(request): Body<Unpin>,
+) -> Answer<Outcome> {
+    let job = job(Action::Unpin, request.names, request.prefixes, None)?;
+    match scope {
+        // What is not pinned here may be on another node, so the gateway judges the failures.
+        Some(_) => api.sandboxes.blockd().run_job(job, drop).await.map(Json).map_err(failed),
+        None => run(&api, job).await,
+    }
 }
 
 /// Drop images and snapshots from the cache

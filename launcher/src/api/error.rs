@@ -11,6 +11,7 @@ use axum::{Extension, Json};
 use serde::Serialize;
 
 use crate::error::Error;
+use crate::sandbox::EndReason;
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 #[schema(as = Error)]
@@ -126,6 +127,7 @@ impl From<Error> for ApiError {
             Error::Vmm(aenv_vmm::Error::NoFreeSlot(_)) | Error::NoMemory { .. } => Some(Hint::Refused),
             Error::ShuttingDown | Error::Draining | Error::Catalogue(Fenced(_)) => Some(Hint::Refused),
             Error::Incompatible { .. } => Some(Hint::Incompatible),
+            Error::NotFound { ended: Some(EndReason::Moved(_)), .. } => Some(Hint::Left),
             _ => error.is_missing().then_some(Hint::Missing),
         };
         if status.is_server_error() && hint.is_none() {

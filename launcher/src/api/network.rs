@@ -112,6 +112,6 @@ pub async fn update(
     refuse("maskRequestHost in an update", body.mask_request_host.is_some())?;
     refuse("httpsPorts in an update", body.https_ports.is_some())?;
     let policy = body.policy(None)?;
-    api.sandboxes.find(&id).await?.amend(Amendment::Egress(policy)).await?;
+    api.sandboxes.find_current(&id).await?.amend(Amendment::Egress(policy)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -108,7 +108,7 @@ pub async fn pause(
     Query(wait): Query<Wait>,
     Body(body): Body<requests::Pause>,
 ) -> Result<StatusCode, ApiError> {
-    let sandbox = api.sandboxes.find(&id).await?;
+    let sandbox = api.sandboxes.find_current(&id).await?;
     let require_healthy = body.require_healthy_guest == Some(true);
     let paused = sandbox.pause(Pause { content: content(body.memory), require_healthy }).await;
     // Whoever hears "paused already" must be able to rely on the wait too.
@@ -170,7 +170,7 @@ async fn take_up(
 }
 
 async fn amend(api: &Api, id: &str, amendment: Amendment) -> Result<StatusCode, ApiError> {
-    api.sandboxes.find(id).await?.amend(amendment).await?;
+    api.sandboxes.find_current(id).await?.amend(amendment).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

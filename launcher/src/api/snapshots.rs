@@ -116,7 +116,8 @@ pub async fn take(
         expires_at: expiry(expires_in_seconds)?,
         mark: mark(marked),
     };
-    let template = api.sandboxes.find(&id).await?.take_snapshot(wish).await.map_err(ApiError::of_snapshot)?;
+    let template =
+        api.sandboxes.find_current(&id).await?.take_snapshot(wish).await.map_err(ApiError::of_snapshot)?;
     // Other nodes would go on starting what the name meant before.
     let wait =
         if name.is_some() && api.is_in_cluster() { Wait { wait: Some(Durability::Durable) } } else { wait };

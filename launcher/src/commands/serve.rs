@@ -58,7 +58,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let port = node.cluster.as_ref().zip(server.membership.as_ref());
     let port = port.map(|(ties, membership)| ties.trust.listen(membership.address)).transpose()?;
     let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
-    tokio::spawn(memory::govern(node.clone(), sandboxes.clone()));
+    memory::govern(node.clone(), sandboxes.clone());
     tokio::spawn(sandboxes.checkpoints.clone().delete_expired());
     if let Some(interval) = server.gc_interval {
         tokio::spawn(collection::on_schedule(settings.clone(), interval));

@@ -23,7 +23,13 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const BALLOON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Watches memory for as long as the server runs.
-pub async fn govern(node: Arc<Node>, sandboxes: Arc<Sandboxes>) {
+pub fn govern(node: Arc<Node>, sandboxes: Arc<Sandboxes>) {
+    // Before the first request, or the VMs that were adopted would count for nothing.
+    Relief { memory: &node.memory, sandboxes: &sandboxes, reclaimed: HashMap::new() }.is_short();
+    tokio::spawn(keep_relieving(node, sandboxes));
+}
+
+async fn keep_relieving(node: Arc<Node>, sandboxes: Arc<Sandboxes>) {
     let mut relief = Relief { memory: &node.memory, sandboxes: &sandboxes, reclaimed: HashMap::new() };
     tokio::join!(guard(&sandboxes), async {
         loop {

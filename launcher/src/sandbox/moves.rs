@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use aenv_cluster::proto::PlaceRequest;
-use aenv_cluster::wire::Casualty;
-use aenv_cluster::{Contact, node_number};
+use aenv_cluster::wire::{Casualty, Whereabouts};
+use aenv_cluster::{CallError, Contact, node_number};
 use aenv_registry_cache::{SnapshotId, describe};
 use futures::FutureExt;
 use futures::future::join_all;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::lifecycle::Lifecycle;
 use super::origin::Origin;
 use super::record::Spec;
-use super::{Content, EndReason, Outcome, Record, Sandbox, Sandboxes, is_id};
+use super::{Content, DEED_RETRY_DELAY, EndReason, Outcome, Publication, Record, Sandbox, Sandboxes, is_id};
 use crate::error::{Error, Result};
 use crate::records;
 
@@ -53,20 +54,41 @@ impl Sandboxes {
             return self.get(id).map(drop);
         }
         // On the disk before the deed names this node, or after a power cut no node would list it.
+        let noted = &Mutex::new(None);
         let note = |mut record: Record| async move {
             self.save(&mut record)?;
-            self.sync(id).await.map(|()| record)
+            self.sync(id).await?;
+            Ok(noted.lock().insert(record).clone())
         };
-        match self.node.deeds.keep(id, note).await {
-            Ok(Some(record)) => {
-                Lifecycle::adopt(self, record).await;
-                Ok(())
+        let (kept, noted) = (self.node.deeds.keep(id, note).await, noted.lock().take());
+        match (kept, noted) {
+            (Ok(Some(record)), _) => Lifecycle::adopt(self, record).await,
+            // The write may have been made all the same. Its task looks at the deed at once, and lets go if not.
+            (Err(error), Some(record)) => {
+                Lifecycle::adopt(self, Record { publication: Publication::Offering, ..record }).await;
+                return Err(error);
             }
-            failed => {
+            (failed, _) => {
                 _ = records::remove(&self.records.join(id));
-                Err(failed.err().unwrap_or(Error::NotFound { id: id.into(), ended: None }))
+                return Err(failed.err().unwrap_or(Error::NotFound { id: id.into(), ended: None }));
             }
         }
+        Ok(())
+    }
+
+    /// For a sandbox that this node was offering when it was given up. If the offer was not made, the deed is left over.
+    pub(super) async fn settle_void_offer(self: Arc<Self>, record: Record) {
+        loop {
+            match self.node.deeds.whereabouts(&record.id).await {
+                Ok(Whereabouts::HeldBy(node)) if node == self.node.deeds.node() && !self.has(&record.id) => {
+                    break;
+                }
+                Ok(_) => return,
+                Err(_) => tokio::time::sleep(DEED_RETRY_DELAY).await,
+            }
+        }
+        self.outcomes.put(&record.id, Outcome::new(&record, EndReason::Lost));
+        self.give_up_deed(record.id).await;
     }
 
     pub fn record_casualty(&self, Casualty { id, started_at, metadata }: Casualty) {
@@ -88,11 +110,10 @@ impl Sandboxes {
     pub(super) async fn start_children(
         self: &Arc<Self>,
         child: Child,
-        count: usize,
+        places: Vec<Option<Contact>>,
     ) -> Result<Vec<Result<Born>>> {
         let (node, Child { spec, snapshot, content }) = (&self.node, &child);
-        let (origin, places) =
-            tokio::join!(Origin::of(node, *snapshot, *content, spec.shape), self.places_for(&child, count));
+        let origin = Origin::of(node, *snapshot, *content, spec.shape).await;
         let (origin, durable) = (origin?, node.blockd.await_durable(*snapshot).map(|it| it.is_ok()).shared());
         let start = |place: Option<Contact>| {
             let (durable, origin, child) = (durable.clone(), origin.clone(), &child);
@@ -102,6 +123,8 @@ impl Sandboxes {
                 {
                     match ties.nodes.start_child(&other, child).await {
                         Ok(record) => return Ok(Born::Elsewhere(other, record)),
+                        // It may have started all the same.
+                        Err(error @ CallError::Cut { .. }) => return Err(error.into()),
                         Err(error) => tracing::info!(error = describe(&error), "a child starts here instead"),
                     }
                 }
@@ -123,7 +146,11 @@ impl Sandboxes {
     }
 
     /// `None` is this node.
-    async fn places_for(&self, Child { spec, content, .. }: &Child, count: usize) -> Vec<Option<Contact>> {
+    pub(super) async fn places_for(
+        &self,
+        Child { spec, content, .. }: &Child,
+        count: usize,
+    ) -> Vec<Option<Contact>> {
         let me = node_number(self.node.deeds.node());
         let wish = PlaceRequest {
             template: spec.template_id.to_string(),
@@ -145,9 +172,9 @@ impl Sandboxes {
 /// What becomes of a record from before the node was given up. `None` if it is still good.
 pub(super) fn void_reason(record: &Record) -> Option<EndReason> {
     match record.publication {
-        super::Publication::Offered => None,
+        Publication::Offered => None,
         // Its offer was either made, and the cluster has it, or it was lost with its deed.
-        super::Publication::Offering => Some(EndReason::Moved(None)),
+        Publication::Offering => Some(EndReason::Moved(None)),
         _ => Some(EndReason::Lost),
     }
 }

@@ -47,6 +47,9 @@ pub struct Record {
     /// The latest snapshots that were asked for with an idempotency key, by the request's mark.
     #[serde(default)]
     pub marked_snapshots: Vec<(String, SnapshotId)>,
+    /// The same for forks that had children on other nodes.
+    #[serde(default)]
+    pub marked_forks: Vec<String>,
     /// The node's, when this was written.
     #[serde(default)]
     pub life: u64,
@@ -203,6 +206,7 @@ impl Record {
             stalled_ms: 0,
             may_have_run: false,
             marked_snapshots: Vec::new(),
+            marked_forks: Vec::new(),
             life: 0,
             is_moving: false,
         }
@@ -267,8 +271,9 @@ mod tests {
         ] {
             let marked = format!(r#""marked_snapshots":[["m","{}"]]"#, "03".repeat(16));
             let boots = r#""boot":"b","captured_in":"a","was_paused_by_node":true"#;
-            let end =
-                format!(r#"{boots},"stalled_ms":4,"may_have_run":true,{marked},"life":5,"is_moving":true"#);
+            let end = format!(
+                r#"{boots},"stalled_ms":4,"may_have_run":true,{marked},"marked_forks":["f"],"life":5,"is_moving":true"#
+            );
             let body = format!(r#"{start}{state},"publication":"{publication}",{end}}}"#);
             let bytes = SANDBOX.seal_json(&serde_json::from_str::<Record>(&body).unwrap());
             assert_eq!(bytes[..bytes.len() - 16], [b"AENVSBOX\x01\0\0\0", body.as_bytes()].concat());

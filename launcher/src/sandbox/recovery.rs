@@ -76,6 +76,9 @@ impl Sandboxes {
                 strays.extend(record.state.placement().map(|it| it.owner.clone()));
                 all.conclude(&record, Outcome::new(&record, reason));
                 all.bury(&record).await;
+                if record.publication == Publication::Offering && record.life != all.node.life {
+                    tokio::spawn(all.clone().settle_void_offer(record));
+                }
                 continue;
             }
             if may_have_run {

@@ -71,8 +71,12 @@ impl Catalogue {
         Ok(Card::read(&self.store, node).await?.is_some_and(|(card, _)| card.standing == Standing::Fenced))
     }
 
-    /// Deletes the deeds that a fenced node holds. It reads every deed, and shows `others` all the rest.
-    pub(crate) async fn void_deeds_of(&self, node: MemberId, others: &(dyn Fn(Deed) + Sync)) -> Result<()> {
+    /// Deletes the deeds that a fenced node holds. It reads every deed, and shows each to `see`, with whether it was one of those.
+    pub(crate) async fn void_deeds_of(
+        &self,
+        node: MemberId,
+        see: &(dyn Fn(Deed, bool) + Sync),
+    ) -> Result<()> {
         let visit = |key: String| async move {
             let Some(sandbox) = keys::parse_deed(&key) else { return Ok(()) };
             loop {
@@ -87,11 +91,12 @@ impl Catalogue {
                     Ok::<_, Error>(card.is_some_and(|(card, _)| card.standing != Standing::Fenced))
                 };
                 if deed.holder.as_ref().is_none_or(|it| it.node != node) || has_joined().await? {
-                    others(deed);
+                    see(deed, false);
                     return Ok(());
                 }
                 // The node may be alive, with an offer on its way. That must fail, or be seen here.
-                if self.replace_deed(deed, Some(&version)).await? {
+                if self.replace_deed(deed.clone(), Some(&version)).await? {
+                    see(deed, true);
                     return self.delete_deed(sandbox).await;
                 }
             }

@@ -87,15 +87,15 @@ pub async fn call_aside(store: &Store) -> Result<u64> {
 pub async fn fence(store: &Store, id: MemberId) -> Result<Option<Card>> {
     let card = fence_card(store, id).await?;
     if card.as_ref().is_some_and(|card| card.role == Role::Node) {
-        Catalogue::new(store.clone()).void_deeds_of(id, &drop).await?;
+        Catalogue::new(store.clone()).void_deeds_of(id, &|_, _| {}).await?;
     }
     Ok(card)
 }
 
-/// The same for a node, even one that has left no card. `others` is shown every deed that is still good.
-pub async fn fence_node(store: &Store, id: MemberId, others: &(dyn Fn(Deed) + Sync)) -> Result<()> {
+/// The same for a node, even one that has left no card. `see` is shown every deed, with whether it is void.
+pub async fn fence_node(store: &Store, id: MemberId, see: &(dyn Fn(Deed, bool) + Sync)) -> Result<()> {
     fence_card(store, id).await?;
-    Catalogue::new(store.clone()).void_deeds_of(id, others).await
+    Catalogue::new(store.clone()).void_deeds_of(id, see).await
 }
 
 async fn fence_card(store: &Store, id: MemberId) -> Result<Option<Card>> {

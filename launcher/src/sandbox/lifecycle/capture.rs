@@ -110,6 +110,9 @@ impl Lifecycle {
         &mut self,
         Fork { count, timeout_seconds, mark }: Fork,
     ) -> Result<Vec<Result<Born>>> {
+        if mark.as_ref().is_some_and(|mark| self.record.marked_forks.contains(mark)) {
+            return Ok(Vec::new());
+        }
         self.settle().await?;
         if self.machine.is_some() {
             self.all.node.blockd.await_room().await?;
@@ -129,7 +132,15 @@ impl Lifecycle {
         spec.forked_from.push(self.record.id.clone());
         spec.mark = mark;
         let child = Child { spec, snapshot: self.latest_snapshot(), content: self.record.content };
-        self.all.start_children(child, count).await
+        let places = self.all.places_for(&child, count).await;
+        // A retry finds the children that are here by their mark, but not the others.
+        if let Some(mark) = child.spec.mark.clone().filter(|_| places.iter().any(Option::is_some)) {
+            let mut record = self.record.clone();
+            record.marked_forks.insert(0, mark);
+            record.marked_forks.truncate(KEPT_MARKS);
+            self.commit(record)?;
+        }
+        self.all.start_children(child, places).await
     }
 
     pub(super) async fn take_snapshot(

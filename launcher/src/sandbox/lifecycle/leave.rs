@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
+
 use super::{Content, Lifecycle, Pause};
 use crate::error::Result;
 use crate::sandbox::machine::Entry;
@@ -43,7 +45,13 @@ impl Lifecycle {
         while self.record.is_moving {
             let origin = self.origin(self.latest_snapshot(), self.record.content).await?;
             if let Some(machine) = self.restore(&origin, &self.record.spec.clone(), Entry::Always).await? {
-                self.run_on(machine, self.record.clone()).await?;
+                let mut record = self.record.clone();
+                if let State::Paused { since } = record.state {
+                    // Its client could neither use it nor extend it meanwhile.
+                    let lost = Timestamp::now().duration_since(since).max(SignedDuration::ZERO);
+                    record.deadline = record.deadline.checked_add(lost).unwrap_or(Timestamp::MAX);
+                }
+                self.run_on(machine, record).await?;
                 tracing::info!(sandbox = self.record.id, "arrived");
             }
         }
