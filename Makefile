@@ -17,6 +17,7 @@ DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),
 
 .PHONY: build release envd assets start-server start-server-release demo test test-long test-lab lint
 .PHONY: test-harnesses test-images-long test-gc-long test-gateway chaos chaos-lab chaos-cluster cluster-demo bench-cluster
+.PHONY: bench bench-quick bench-programs bench-devices bench-devices-lab
 .PHONY: bench-proxy bench-import bench-starts bench-scale bench-checkpoints bench-checkpoints-lab
 .NOTPARALLEL:
 
@@ -108,6 +109,22 @@ test-images-long: needs-test
 test-gc-long: needs-build
 	AENV_TEST_SEEDS=1000 $(CARGO) test -p aenv-registry-cache --test collection random -- --nocapture
 
+bench-programs: needs-bench assets release $(VENV)/tests.installed $(VENV)/benches.installed
+	scripts/install-minio target/tools
+	$(CARGO) build --release --workspace --examples
+
+bench: bench-programs
+	$(AS_ROOT) $(VENV)/bin/python -B benches/suite.py $(BENCH_FLAGS)
+
+bench-quick: bench-programs
+	$(AS_ROOT) $(VENV)/bin/python -B benches/suite.py --quick $(BENCH_FLAGS)
+
+bench-devices: bench-programs
+	$(AS_ROOT) python3 -B benches/devices.py $(BENCH_FLAGS)
+
+bench-devices-lab: needs-lab bench-programs
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-86400} $(AS_ROOT) tests/lab/run python3 -B benches/devices.py $(BENCH_FLAGS)
+
 bench-import: needs-bench-import
 	$(CARGO) build --release -p aenv-storage-tools --bin aenv-image
 	$(AS_ROOT) python3 -B benches/import.py
@@ -129,13 +146,13 @@ bench-cluster: needs-cluster-demo assets release
 	$(CARGO) build --release --workspace --example scheduling
 	$(AS_ROOT) env PYTHONPATH=examples python3 -B benches/cluster.py $(BENCH_FLAGS)
 
-bench-checkpoints: assets release
+bench-checkpoints: bench-programs
 	$(AS_ROOT) python3 -B benches/checkpoints.py $(BENCH_FLAGS)
 
-bench-checkpoints-lab: needs-lab assets release
+bench-checkpoints-lab: needs-lab bench-programs
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-86400} $(AS_ROOT) tests/lab/run python3 -B benches/checkpoints.py $(BENCH_FLAGS)
 
-lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
+lint: needs-lint $(VENV)/benches.installed $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check --extend-exclude target

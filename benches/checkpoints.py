@@ -11,12 +11,15 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from checkpointing import bare
-from checkpointing.node import Node
-from checkpointing.rows import ROWS, Bench
+from checkpointing import bare, starting
+from checkpointing.node import ASSETS, Node
+from checkpointing.rows import CAPTURES, Bench
+from report import context, heading
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
-ASSETS = Path(os.environ.get("AENV_ASSETS", "/var/cache/aenv"))
+ROWS = {
+    row.__name__: row for row in [*CAPTURES, starting.starts, starting.share, starting.crowd, starting.cold]
+}
 
 
 class BareVms:
@@ -59,11 +62,12 @@ def main() -> None:
     )
     for flag, default, meaning in [
         ("rounds", 100, "samples of starts, pause and freed"),
-        ("heavy-rounds", 5, "samples of writes and forks"),
+        ("heavy-rounds", 5, "samples of writes, forks, crowd and cold"),
         ("steps", 100, "snapshots in steps"),
         ("written-mib", 1024, "the larger size in writes"),
         ("cycles", 1000, "pauses in cycles"),
         ("forks", 32, "children in forks"),
+        ("crowd", 50, "creates at once in crowd"),
         ("guests", 0, "guests in density; 0 is thirty on QEMU and eight on Firecracker"),
         ("settle-seconds", 60, "how long they are idle before they are measured"),
     ]:
@@ -77,11 +81,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="aenv-bench-", dir="/var/tmp") as folder:
         node = Node(counts.programs.resolve(), Path(folder))
         with node.serving():
-            print(f"{node.vmm()}, disks on {node.status()['front_end']}, programs from {node.programs}")
+            context("VMM", node.vmm())
+            context("Disks", node.status()["front_end"])
             bench = Bench(node, BareVms(node, Path(folder)), counts)
             # In the table's order, which has those that count memory first, while little else has been cached.
             for name in (name for name in ROWS if name in counts.rows):
-                print(f"{name}: {ROWS[name].__doc__} (load {os.getloadavg()[0]:.1f})", flush=True)
+                heading(name, ROWS[name].__doc__)
                 ROWS[name](bench)
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from checkpointing import envd
 from checkpointing.kernel import total_of
-from checkpointing.report import MB, Times, at_least, at_most
+from report import MB, Times, at_least, at_most, heading
 
 from testbed import KEY, ROOT, Part, testbed, wait_until
 
@@ -192,7 +192,7 @@ def main() -> None:
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
     for name in options.rows:
-        print(f"{name}: {ROWS[name].__doc__} (load {os.getloadavg()[0]:.1f})", flush=True)
+        heading(name, ROWS[name].__doc__)
         ROWS[name](options)
 
 

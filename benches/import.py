@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import images
+from report import at_most
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 MB = 1_000_000
@@ -167,7 +168,7 @@ class Bench:
             self.note("ten", self.aenv(scratch / "store", "import", f"oci:{self.layout}:ten"))
 
 
-def report(samples: Samples, gzip_size: int) -> bool:
+def report(samples: Samples, gzip_size: int) -> None:
     """Prints a table in Markdown, and returns whether every target was met."""
     median = {name: statistics.median(values) for name, values in samples.items()}
 
@@ -206,15 +207,13 @@ def report(samples: Samples, gzip_size: int) -> bool:
         ("New chunks for `py` again", median["new chunks"], 0, ""),
         ("Disk hashes among three imports", median["hashes"], 1, "first, again, and into an empty store"),
     ]
-    print("| What | Measured | At most | Met | Detail |\n|---|---|---|---|---|")
-    for what, measured, limit, detail in rows:
-        print(f"| {what} | {measured:.3g} | {limit} | {'yes' if measured <= limit else 'NO'} | {detail} |")
+    for row in rows:
+        at_most(*row)
     print(f"\nCPU time for `py`: {median['py cpu']:.2f} s, against {median['peer cpu']:.2f} s.")
     print(f"{os.cpu_count()} cores; the load at the end was {os.getloadavg()[0]:.1f}.")
-    return all(measured <= limit for _, measured, limit, _ in rows)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=TARGET / "release" / "aenv-image")
     parser.add_argument("--folder", type=Path, default=TARGET / "bench", help="for images and scratch files")
@@ -236,8 +235,8 @@ def main() -> int:
     bench.growth_and_repeat()
     bench.restic_growth()
     bench.large_image()
-    return 0 if report(bench.samples, gzip_size) else 1
+    report(bench.samples, gzip_size)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

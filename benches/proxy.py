@@ -23,7 +23,7 @@ from typing import Any
 
 from checkpointing import envd
 from checkpointing.node import Node, Sandbox
-from checkpointing.report import MB, Times, at_most
+from report import MB, Times, at_most
 
 ENVD = ("192.0.0.2", 49983)
 CLONE_NEWNET = 0x40000000

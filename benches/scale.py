@@ -21,6 +21,7 @@ from typing import Any
 
 import related
 import slow_store
+from report import at_most, record
 
 PROGRAMS = Path(
     os.environ.get("AENV_BENCH_PROGRAMS", Path(__file__).resolve().parent.parent / "target/release")
@@ -89,6 +90,7 @@ def node(work: Path, settings: dict[str, str]) -> Iterator[Node]:
 
 def show(what: str, figure: str) -> None:
     print(f"{what:<58}{figure}", flush=True)
+    record("note", what.strip(), text=figure)
 
 
 def fill(work: Path, store: dict[str, str], count: int) -> int:
@@ -139,8 +141,10 @@ def first_blocks(work: Path, stores: dict[int, dict[str, str]]) -> None:
         figure = f"{seconds * 1000:.1f} ms, {requests:g} requests, daemon {memory / MB:.0f} MB"
         show(f"Name to first block among {count:,}", figure)
     few, many = figures.values()
-    ratios = [f"{large / small:.2f}" for small, large in zip(few, many, strict=True)]
-    show("  ratios (targets 1.2, 1, 1.2)", ", ".join(ratios))
+    for name, small, large, limit in zip(
+        ["time", "requests", "memory"], few, many, [1.2, 1, 1.2], strict=True
+    ):
+        at_most(f"{name} among {max(stores):,} / among {min(stores):,}", large / small, limit)
 
 
 def small_cache(work: Path, store: dict[str, str], among: int) -> None:
@@ -220,7 +224,7 @@ def half_deleted(work: Path) -> None:
         "200 related images; half deleted; the rest imported anew",
         f"{whole:.0f}, {collected:.0f}, {fresh:.0f} MB",
     )
-    show("  ratio (target 1.15)", f"{collected / fresh:.3f}")
+    at_most("the store after collection / a fresh one", collected / fresh, 1.15)
 
 
 def in_folder(work: Path, count: int) -> None:

@@ -9,6 +9,7 @@ import asyncio
 import collections
 import contextlib
 import http.client
+import math
 import multiprocessing
 import os
 import re
@@ -25,6 +26,8 @@ from typing import cast
 TOOLS = Path(__file__).resolve().parent.parent / "target/tools/bin"
 USER, PASSWORD = "bench", "not-a-secret"
 DELAY_SECONDS = 0.020
+# Makes up for timers that are late.
+BURST_SECONDS = 0.005
 # The totals count every request; only so many are also kept one by one.
 LOG_LENGTH = 100_000
 CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
@@ -68,6 +71,16 @@ class SlowStore:
             "NO_PROXY": "127.0.0.1",
         }
 
+    def curl(self, *arguments: str | Path) -> None:
+        """Signed requests, with no aenv in between."""
+        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{USER}:{PASSWORD}"]
+        signed += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--noproxy", "*"]
+        subprocess.run(
+            ["curl", "--no-progress-meter", "--fail", *signed, *arguments],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+
     def take(self) -> Traffic:
         """The traffic since the last call."""
         self.control.send(None)
@@ -75,13 +88,13 @@ class SlowStore:
 
 
 @contextlib.contextmanager
-def start(folder: Path, delay: float = DELAY_SECONDS) -> Iterator[SlowStore]:
-    """Serves the data under `folder`, where the bucket `bench` exists."""
+def start(folder: Path, delay: float = DELAY_SECONDS, rate: float = math.inf) -> Iterator[SlowStore]:
+    """Serves the data under `folder`, where the bucket `bench` exists. `rate` is in bytes a second, for all replies together."""
     with minio(folder) as port, socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         ours, theirs = multiprocessing.Pipe()
         # A process of its own, so that the benchmark's work never adds to the delay.
         proxy = multiprocessing.get_context("fork").Process(
-            target=lambda: asyncio.run(Proxy(port, delay).serve(listener, theirs)), daemon=True
+            target=lambda: asyncio.run(Proxy(port, delay, rate).serve(listener, theirs)), daemon=True
         )
         proxy.start()
         try:
@@ -141,8 +154,10 @@ def is_healthy(port: int) -> bool:
 class Proxy:
     """Passes bytes on unchanged, so signatures hold. It reads only enough HTTP to see where requests end."""
 
-    def __init__(self, port: int, delay: float) -> None:
-        self.port, self.delay, self.traffic = port, delay, Traffic()
+    def __init__(self, port: int, delay: float, rate: float) -> None:
+        self.port, self.delay, self.rate, self.traffic = port, delay, rate, Traffic()
+        # When all that has been let through so far would have passed at that rate.
+        self.free_at = 0.0
 
     async def serve(self, listener: socket.socket, control: Connection) -> None:
         def report() -> None:
@@ -193,6 +208,10 @@ class Proxy:
             while data := await server.read(1 << 20):
                 self.traffic.bytes_down += len(data)
                 current.bytes_down += len(data)
+                now = time.monotonic()
+                self.free_at = max(self.free_at, now - BURST_SECONDS) + len(data) / self.rate
+                if self.free_at > now:
+                    await asyncio.sleep(self.free_at - now)
                 to_client.write(data)
                 await to_client.drain()
 

@@ -23,6 +23,7 @@ from typing import Any
 import images
 import slow_store
 from e2b import Sandbox
+from report import at_most
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 MB = 1_000_000
@@ -155,7 +156,7 @@ class Bench:
                 return
 
 
-def report(stored: int, runs: dict[str, list[Measured]]) -> bool:
+def report(stored: int, runs: dict[str, list[Measured]]) -> None:
     def median(name: str, value: Callable[[Measured], float]) -> float:
         return statistics.median(map(value, runs[name]))
 
@@ -199,14 +200,12 @@ def report(stored: int, runs: dict[str, list[Measured]]) -> bool:
         rows.append(
             (f"{CROWD} starts at once: bytes / one's", megabytes("crowd") / megabytes("first"), 1.1, detail)
         )
-    print("| What | Measured | At most | Met | Detail |\n|---|---|---|---|---|")
-    for what, measured, limit, detail in rows:
-        print(f"| {what} | {measured:.4g} | {limit} | {'yes' if measured <= limit else 'NO'} | {detail} |")
+    for row in rows:
+        at_most(*row)
     print(f"\n{os.cpu_count()} cores; the load at the end was {os.getloadavg()[0]:.1f}.")
-    return all(measured <= limit for _, measured, limit, _ in rows)
 
 
-def run(bench: Bench, tar: Path, rounds: int, crowd: bool) -> bool:
+def run(bench: Bench, tar: Path, rounds: int, crowd: bool) -> None:
     with bench.node(direct=True, serve=False) as node:
         layers = node.json("aenv-image", "import", f"rootfs:{tar}", "--name", "py")["layers"]
     stored, of_image = sum(layer["bytes_stored"] for layer in layers), bench.packs() | bench.layers()
@@ -227,10 +226,10 @@ def run(bench: Bench, tar: Path, rounds: int, crowd: bool) -> bool:
         bench.forget_starts()
         with bench.node() as node:
             runs["crowd"].append(bench.measure(node, of_image, CROWD))
-    return report(stored, runs)
+    report(stored, runs)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, default=TARGET / "release")
     parser.add_argument("--folder", type=Path, default=TARGET / "bench", help="where the image is kept")
@@ -249,8 +248,8 @@ def main() -> int:
         slow_store.start(Path(folder) / "minio") as store,
     ):
         bench = Bench(arguments.programs.resolve(), Path(folder), store, arguments.verbose)
-        return 0 if run(bench, tar, arguments.rounds, not arguments.no_crowd) else 1
+        run(bench, tar, arguments.rounds, not arguments.no_crowd)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -66,7 +66,10 @@ class Vm(ABC):
         self.inside.submit(subprocess.run, ["ip", "-batch", "-"], input=LINK.encode(), check=True).result()
 
     @abstractmethod
-    def boot_and_save(self) -> None:
+    def boot(self) -> None: ...
+
+    @abstractmethod
+    def save_whole(self) -> None:
         """Makes the snapshot that the others restore."""
 
     @abstractmethod
@@ -103,9 +106,11 @@ class Vm(ABC):
             if failure := json.loads(control.makefile().readline()).get("failure"):
                 raise RuntimeError(failure)
 
-    def warm_up(self) -> None:
+    def boot_and_save(self) -> None:
+        self.boot()
         self.init()
         self.run("mount -o remount,ro /")
+        self.save_whole()
 
     def dial(self, port: int) -> socket.socket:
         """A new VM can lose its first packets, so attempts overlap as aenv's do."""
@@ -174,7 +179,7 @@ class Qemu(Vm):
             raise RuntimeError(f"{command}: {reply}")
         return reply["return"]
 
-    def boot_and_save(self) -> None:
+    def boot(self) -> None:
         files = self.files
         self.start(
             "on",
@@ -187,9 +192,10 @@ class Qemu(Vm):
                 files.kernel_arguments,
             ],
         )
-        self.warm_up()
+
+    def save_whole(self) -> None:
         self.execute("stop")
-        self.execute("xen-save-devices-state", filename=str(files.state), live=False)
+        self.execute("xen-save-devices-state", filename=str(self.files.state), live=False)
 
     def load(self) -> None:
         options = (
@@ -227,7 +233,7 @@ class Firecracker(Vm):
             "PUT", "/snapshot/create", snapshot_type=kind, snapshot_path=str(state), mem_file_path=str(memory)
         )
 
-    def boot_and_save(self) -> None:
+    def boot(self) -> None:
         files = self.files
         self.start()
         self.send("PUT", "/machine-config", vcpu_count=CPUS, mem_size_mib=MEMORY_MIB, track_dirty_pages=True)
@@ -238,9 +244,10 @@ class Firecracker(Vm):
             "PUT", "/network-interfaces/eth0", iface_id="eth0", host_dev_name="tap0", guest_mac=GUEST_MAC
         )
         self.send("PUT", "/actions", action_type="InstanceStart")
-        self.warm_up()
+
+    def save_whole(self) -> None:
         # The first diff after a boot is the whole memory, less its holes.
-        self.save("Diff", files.state, files.memory)
+        self.save("Diff", self.files.state, self.files.memory)
 
     def load(self) -> None:
         self.start()

@@ -20,6 +20,7 @@ from . import envd
 from .kernel import cached_bytes, drop_cached, files_in, total_of
 
 KEY = "e2b_" + "5e" * 20
+ASSETS = Path(os.environ.get("AENV_ASSETS", "/var/cache/aenv"))
 LIFETIME_SECONDS = 86400
 T = TypeVar("T")
 
@@ -39,13 +40,16 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path, self.start = path, path.stat().st_size
 
+    def text(self) -> str:
+        with self.path.open() as log:
+            log.seek(self.start)
+            return log.read()
+
     def wait_for(self, pattern: str) -> tuple[float, str]:
         """The time and the text of the first line that matches."""
 
         def search() -> re.Match[str] | None:
-            with self.path.open() as log:
-                log.seek(self.start)
-                return re.search(rf"^(\S+)Z .*{pattern}.*\n", log.read(), re.MULTILINE)
+            return re.search(rf"^(\S+)Z .*{pattern}.*\n", self.text(), re.MULTILINE)
 
         line = wait_for(search, f"{self.path} has {pattern}")
         return datetime.fromisoformat(line[1] + "+00:00").timestamp(), line[0]
@@ -117,6 +121,7 @@ class Node:
             "AENV_STORE": f"file://{self.store}",
             "AENV_API_KEY": KEY,
             "AENV_UPLINK": "none",
+            "AENV_LOG": "info,object_store=warn,aws_config=error,stage=debug",
             "API_ADDR": f"127.0.0.1:{self.port}",
             "AENV_FIRECRACKER_RELEASES": f"http://127.0.0.1:{self.port}",
             "AENV_START_SECONDS": str(envd.PATIENCE_SECONDS),

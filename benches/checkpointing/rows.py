@@ -1,4 +1,4 @@
-"""One function for each figure. Contenders take turns, so that a noisy host treats them alike."""
+"""One function for each figure of captures. Contenders take turns, so that a noisy host treats them alike."""
 
 import time
 from argparse import Namespace
@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from report import MB, Times, at_least, at_most, percentile
+
 from . import bare
 from .node import Node, Sandbox
-from .report import MB, Times, at_least, at_most, percentile
 
 # Every page differs from every other, without waiting for 500 MB from an emulated random generator.
 TOUCH_AND_FREE = """python3 -c 'import os
@@ -26,30 +27,6 @@ class Bench:
     node: Node
     bare_vm: Callable[[], closing[bare.Vm]]
     counts: Namespace
-
-
-def starts(bench: Bench) -> None:
-    """Create and resume with a warm cache, each until a command has answered"""
-    node, times = bench.node, Times()
-    with node.create() as sandbox:
-        sandbox.run("true")
-        snapshot = sandbox.post("snapshots?wait=durable")["snapshotID"]
-        sandbox.post("pause?wait=durable")
-        # The first round warms the caches.
-        for kept in [Times(), *[times] * bench.counts.rounds]:
-            with bench.bare_vm() as vm, kept.of("bare restore"):
-                vm.restore()
-            for name, template in [("create from a snapshot", snapshot), ("create from an image", "base")]:
-                with ExitStack() as created, kept.of(name):
-                    created.enter_context(node.create(template)).run("true")
-            with kept.of("resume"):
-                sandbox.resume()
-                sandbox.run("true")
-            sandbox.post("pause?wait=durable")
-    times.show()
-    times.compare("create from a snapshot", "bare restore", 1.25)
-    times.compare("resume", "bare restore", 1.25)
-    times.compare("create from an image", "create from a snapshot", 2)
 
 
 def pause(bench: Bench) -> None:
@@ -199,4 +176,4 @@ def density(bench: Bench) -> None:
         measure("after a pause and a resume", 12)
 
 
-ROWS = {row.__name__: row for row in [density, cycles, freed, steps, file, writes, starts, pause, forks]}
+CAPTURES = [density, cycles, freed, steps, file, writes, pause, forks]

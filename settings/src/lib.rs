@@ -20,6 +20,7 @@ use clap::ValueEnum;
 use nix::sys::stat::{Mode, umask};
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::FmtSpan;
 
 pub use cluster::{
     Cluster, Credentials, Etcd, GATEWAY_PORT, GatewayArgs, GatewaySettings, KeyPair, Membership,
@@ -272,9 +273,12 @@ pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
 }
 
 /// Sends logs to standard error, filtered by `AENV_LOG`, else by `default_filter`.
+///
+/// With `stage=debug`, each stage of a start, a capture or a fetch is logged with its time when it ends.
 pub fn init_logging(default_filter: &str) {
     let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new(default_filter));
-    let builder = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    let builder =
+        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_span_events(FmtSpan::CLOSE);
     builder.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 }
 

@@ -14,6 +14,7 @@ use aenv_vmm::{BootSpec, Guest, GuestError, Init, Pages, RestoreSpec, Shape, Slo
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, debug_span};
 
 use super::origin::{Description, Origin};
 use super::record::{Placement, Spec};
@@ -102,6 +103,7 @@ impl Machine {
         };
         let (pass, allowance) = (node.pass_door().await?, allowance.on(&node.containment));
         let site = Site::prepare(node, &init.sandbox_id, Some(origin), MemorySource::Snapshot(origin.memory))
+            .instrument(debug_span!(target: "stage", "site"))
             .await?;
         let launch = async {
             let memory = site.devices.memory.clone().expect("memory was asked for");
@@ -123,13 +125,19 @@ impl Machine {
                 egress.clone(),
                 allowance.network_bytes,
             );
-            let (vm, link) = tokio::join!(node.vmm.restore(&site.slot, spec), link);
+            let (vm, link) = tokio::join!(
+                node.vmm.restore(&site.slot, spec).instrument(debug_span!(target: "stage", "vmm")),
+                link.instrument(debug_span!(target: "stage", "network"))
+            );
             let (vm, link) = (vm?, link?);
             if let Some(permission) = permission {
                 permission.await.map_err(|_| Error::NotFound { id: init.sandbox_id.clone(), ended: None })?;
             }
-            vm.resume().await?;
-            unless_ended(node, &*vm, site.slot.guest().init(init, node.start_limit)).await?;
+            let run = async {
+                vm.resume().await?;
+                unless_ended(node, &*vm, site.slot.guest().init(init, node.start_limit)).await
+            };
+            run.instrument(debug_span!(target: "stage", "guest")).await?;
             Ok((vm, Some(link), shape))
         };
         // The limit is on the whole, since the VMM too may be the one that waits for a page.
@@ -261,7 +269,7 @@ impl Machine {
                 })?;
             }
             *self.frozen_at.lock() = Instant::now();
-            Ok(self.vm.pause().await?)
+            Ok(self.vm.pause().instrument(debug_span!(target: "stage", "freeze")).await?)
         };
         unless_faulted(&self.node, &self.owner, freeze).await
     }
@@ -276,6 +284,7 @@ impl Machine {
                 .node
                 .blockd
                 .capture(Capture { owner, id, parent, config, memory, is_clean, checkpoint })
+                .instrument(debug_span!(target: "stage", "capture"))
                 .await?)
         };
         unless_faulted(&self.node, &self.owner, capture).await?;
@@ -285,7 +294,7 @@ impl Machine {
     }
 
     async fn save_memory(&self) -> Result<MemoryCapture> {
-        let saved = self.vm.save().await?;
+        let saved = self.vm.save().instrument(debug_span!(target: "stage", "state")).await?;
         Ok(MemoryCapture {
             machine: MachineState { state: saved.state, description: self.description() },
             from_process: match saved.pages {

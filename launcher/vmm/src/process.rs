@@ -13,6 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::{Instrument, debug_span};
 
 use crate::console::Console;
 use crate::error::{Step, blocking};
@@ -94,6 +95,7 @@ impl Process {
             });
             watched.inspect_err(|_| _ = child.kill().and_then(|()| child.wait())).step("watch the VMM")
         })
+        .instrument(debug_span!(target: "stage", "spawn"))
         .await
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
+use tracing::{Instrument, debug_span};
 
 use super::Wanted;
 use super::claims::Claims;
@@ -104,13 +105,19 @@ async fn read_copy(claims: &Arc<Claims>, copy: &Copied, run: &Arc<Run>) -> Resul
 }
 
 async fn read_frames(claims: &Arc<Claims>, key: &str, run: &Arc<Run>) -> Result<()> {
-    let bytes = claims.fetcher.get_hedged(key, Some(run.range())).await?;
+    let bytes = claims
+        .fetcher
+        .get_hedged(key, Some(run.range()))
+        .instrument(debug_span!(target: "stage", "request"))
+        .await?;
     deliver_frames(claims, key, run, bytes).await
 }
 
 async fn deliver_frames(claims: &Arc<Claims>, key: &str, run: &Arc<Run>, bytes: Bytes) -> Result<()> {
     let (claims, run) = (claims.clone(), run.clone());
-    let expanded = tokio::task::spawn_blocking(move || expand(&claims, &run, &bytes)).await?;
+    let expanded = tokio::task::spawn_blocking(move || expand(&claims, &run, &bytes))
+        .instrument(debug_span!(target: "stage", "expand"))
+        .await?;
     expanded.map_err(|source| Error::Format { key: key.into(), source })
 }
 

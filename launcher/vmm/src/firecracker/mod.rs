@@ -23,6 +23,7 @@ use firecracker_rs_sdk::models::{
 use http::Method;
 use serde::Serialize;
 use serde_json::json;
+use tracing::{Instrument, debug_span};
 
 use self::jailer::{Contents, Jailer};
 use crate::error::blocking;
@@ -96,7 +97,10 @@ impl Vmm for Firecracker {
             shared: [(MEMORY, spec.memory_file.clone())].into_iter().chain(drives).collect(),
         };
         let mut vm = self.spawn(slot, contents, spec.shape, spec.limits).await?;
-        vm.process.set_up(vm.load(real, spec.known_drives, spec.limits)).await?;
+        vm.process
+            .set_up(vm.load(real, spec.known_drives, spec.limits))
+            .instrument(debug_span!(target: "stage", "load"))
+            .await?;
         vm.regions =
             Some(vm.process.set_up(regions::record(slot, vm.process.handle.pid, spec.memory_file)).await?);
         Ok(Arc::new(vm))

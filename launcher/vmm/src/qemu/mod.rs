@@ -18,6 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tracing::{Instrument, debug_span};
 
 use self::command::{Launcher, Start};
 use self::monitor::Monitor;
@@ -88,7 +89,10 @@ impl Vmm for Qemu {
         .await?;
         let mut vm = Instance::new(slot, Process::spawn(slot, command, shape, limits).await?);
         *vm.new_drives.lock() = new_drives;
-        vm.process.set_up(vm.process.attend("migrate-incoming", vm.load(&uri))).await?;
+        vm.process
+            .set_up(vm.process.attend("migrate-incoming", vm.load(&uri)))
+            .instrument(debug_span!(target: "stage", "load"))
+            .await?;
         vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
         Ok(Arc::new(vm))
     }

@@ -1,0 +1,144 @@
+"""One function for each figure of starts."""
+
+import gzip
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import slow_store
+from report import Times, at_most
+
+from .node import ASSETS, Log, Node
+from .rows import Bench
+
+STORE_BYTES_PER_SECOND = 100e6
+SECONDS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}
+
+
+def starts(bench: Bench) -> None:
+    """Create and resume with a warm cache, each until a command has answered"""
+    node, times = bench.node, Times()
+    with node.create() as sandbox:
+        sandbox.run("true")
+        snapshot = sandbox.post("snapshots?wait=durable")["snapshotID"]
+        sandbox.post("pause?wait=durable")
+        # The first round warms the caches.
+        for kept in [Times(), *[times] * bench.counts.rounds]:
+            with bench.bare_vm() as vm, kept.of("bare restore"):
+                vm.restore()
+            for name, template in [("create from a snapshot", snapshot), ("create from an image", "base")]:
+                with ExitStack() as created, kept.of(name):
+                    created.enter_context(node.create(template)).run("true")
+            with kept.of("resume"):
+                sandbox.resume()
+                sandbox.run("true")
+            sandbox.post("pause?wait=durable")
+    times.show()
+    times.compare("create from a snapshot", "bare restore", 1.25)
+    times.compare("resume", "bare restore", 1.25)
+    times.compare("create from an image", "create from a snapshot", 2)
+
+
+def stages_in(log: Log) -> dict[str, float]:
+    """The seconds of each stage that the server has ended since."""
+    ends = re.findall(r"(\w+): close time.busy=([\d.]+)(\S+) time.idle=([\d.]+)(\S+)", log.text())
+    return {
+        name: float(busy) * SECONDS[unit] + float(idle) * SECONDS[idle_unit]
+        for name, busy, unit, idle, idle_unit in ends
+    }
+
+
+def share(bench: Bench) -> None:
+    """aenv's own part of a start: all from the request to its answer, but the VMM's load and the guest"""
+    node, times = bench.node, Times()
+
+    def add(name: str, log: Log) -> None:
+        stages = stages_in(log)
+        times.add(name, stages | {"aenv's own": times.samples[name][-1] - stages["load"] - stages["guest"]})
+
+    with node.create() as sandbox:
+        snapshot = sandbox.post("snapshots?wait=durable")["snapshotID"]
+        for _ in range(bench.counts.rounds):
+            sandbox.post("pause?wait=durable")
+            with bench.bare_vm() as vm, times.of("bare spawn and load"):
+                vm.load()
+            log = Log(node.log)
+            with times.of("create"):
+                created = node.create(snapshot)
+            with created:
+                add("create", log)
+            log = Log(node.log)
+            with times.of("resume"):
+                sandbox.resume()
+            add("resume", log)
+    times.show()
+    for name in ["create", "resume"]:
+        times.compare(f"{name}: aenv's own", "bare spawn and load", 0.2)
+
+
+def crowd(bench: Bench) -> None:
+    """Many creates from one snapshot at once, until a command has answered in each"""
+    node, times, count = bench.node, Times(), bench.counts.crowd
+    with node.create() as sandbox:
+        sandbox.run("true")
+        snapshot = sandbox.post("snapshots?wait=durable")["snapshotID"]
+    for _ in range(bench.counts.heavy_rounds):
+        with ExitStack() as stack, ThreadPoolExecutor(count) as pool:
+            vms = [stack.enter_context(bench.bare_vm()) for _ in range(count)]
+            with times.of(f"{count} bare restores"):
+                list(pool.map(lambda vm: vm.restore(), vms))
+        with ExitStack() as stack, ThreadPoolExecutor(count) as pool, times.of(f"{count} creates"):
+            list(
+                pool.map(lambda into: into.enter_context(node.create(snapshot)).run("true"), [stack] * count)
+            )
+    times.show()
+    times.compare(f"{count} creates", f"{count} bare restores", 1.25)
+
+
+def cold(bench: Bench) -> None:
+    """An image that never ran, on a store that is 20 ms away and gives 100 MB a second, until a command has answered"""
+    times = Times()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-bench-", dir="/var/tmp")))
+        store = stack.enter_context(slow_store.start(folder / "minio", rate=STORE_BYTES_PER_SECOND))
+        with (ASSETS / "base-v1/rootfs.tar").open("rb") as tar, gzip.open(folder / "layer", "wb", 6) as layer:
+            shutil.copyfileobj(tar, layer)
+        store.curl("--upload-file", folder / "layer", f"{store.direct_url}/bench/layer")
+        node = Node(bench.node.programs, folder)
+        node.env |= store.settings()
+        stack.enter_context(node.serving())
+
+        for _ in range(bench.counts.heavy_rounds):
+            with bench.bare_vm() as like, tempfile.TemporaryDirectory(dir=folder) as work:
+                # As the shared files are, but for a disk and a memory of its own.
+                files, tree = replace(like.files, folder=Path(work)), Path(work, "tree")
+                tree.mkdir()
+                with closing(type(like)(files)) as vm, times.of("download, unpack, mke2fs and boot"):
+                    store.curl("--output", f"{work}/layer", f"{store.slow_url}/bench/layer")
+                    subprocess.run(["tar", "-xzf", f"{work}/layer", "-C", tree], check=True)
+                    subprocess.run(
+                        ["mke2fs", "-q", "-t", "ext4", "-d", tree, files.disk, "2G"],
+                        check=True,
+                        capture_output=True,
+                    )
+                    vm.boot()
+                    vm.init()
+                    vm.run("true")
+            os.sync()
+            # The blank's record goes too. Only its pages that the host has cached stay, as the peer's kernel does.
+            shutil.rmtree(folder / "minio/data/bench/aenv/startup", ignore_errors=True)
+            node.run("aenv-cache", "evict", "--all")
+            with ExitStack() as created, times.of("create"):
+                created.enter_context(node.create()).run("true")
+    times.show()
+    at_most(
+        "create / download, unpack, mke2fs and boot",
+        times.ratio("create", "download, unpack, mke2fs and boot"),
+        0.2,
+    )
