@@ -10,7 +10,7 @@ VENV := target/venv
 PYTEST := $(VENV)/bin/pytest tests -ra -p no:cacheprovider
 # A test mostly waits for one guest. The tests of a file share fixtures, so they stay together.
 SEVERAL_AT_ONCE := --numprocesses 3 --dist loadfile
-SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' scripts tests launcher)
+SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.!/bin/(ba)?sh' --exclude='*.py' deploy scripts tests launcher)
 
 # The server takes any key only where no other machine can reach it.
 DEV_FLAG = $(if $(filter 127.% localhost:% [::1]:%,$(or $(API_ADDR),127.0.0.1)),--dev)
@@ -152,7 +152,7 @@ bench-checkpoints: bench-programs
 bench-checkpoints-lab: needs-lab bench-programs
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-86400} $(AS_ROOT) tests/lab/run python3 -B benches/checkpoints.py $(BENCH_FLAGS)
 
-lint: needs-lint $(VENV)/benches.installed $(VENV)/tests.installed $(VENV)/scripts.installed
+lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check --extend-exclude target
@@ -160,7 +160,7 @@ lint: needs-lint $(VENV)/benches.installed $(VENV)/tests.installed $(VENV)/scrip
 	$(VENV)/bin/mypy --strict --exclude '(^|/)(tests|target)/' .
 	shellcheck $(SHELL_SCRIPTS)
 
-include fuzz/fuzz.mk
+include deploy/deploy.mk fuzz/fuzz.mk
 
 needs-%:
 	@scripts/install-packages $*

@@ -331,9 +331,6 @@ def test_a_pod_shuts_down_with_nowhere_to_move_and_with_no_gateway(pods):
     assert "not drained" in hook.stderr and "Nothing of" in hook.stdout
 
 
-@pytest.mark.xfail(
-    strict=True, reason="`shutdown` runs `reset` without AENV_CLUSTER_SECRET, which it demands"
-)
 def test_a_pods_hook_succeeds(pods):
     hook = pods[0].script("stop", "600", "600")
     assert hook.returncode == 0, hook.stderr

@@ -257,6 +257,9 @@ impl Settings {
             .env("AENV_STALL_SECONDS", self.stall_limit.as_secs().to_string())
             .env("AENV_FRONT_END", format!("{:?}", self.front_end).to_lowercase())
             .env_remove("AENV_API_KEY")
+            // Only a server takes part in a cluster.
+            .env_remove("AENV_ETCD")
+            .env_remove("AENV_SCHEDULERS")
             .env_remove("AENV_CLUSTER_SECRET");
         Ok(command)
     }

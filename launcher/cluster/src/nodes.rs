@@ -151,6 +151,11 @@ impl Nodes {
         self.call(node, "reload-keys", (), SLOW).await
     }
 
+    /// Has the node ask etcd now whether it is to be drained.
+    pub async fn reload_drain(&self, node: &Contact) -> Result<()> {
+        self.call(node, "reload-drain", (), QUICK).await
+    }
+
     /// Whether the node has the sandbox, or knows how it ended.
     pub async fn knows(&self, node: &Contact, sandbox: &str) -> Result<bool> {
         self.call(node, "knows", sandbox, QUICK).await

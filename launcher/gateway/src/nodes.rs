@@ -7,7 +7,7 @@ use aenv_cluster::{Member, Roster, State};
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -39,13 +39,17 @@ pub async fn serve(gateway: &Gateway, call: Call, path: &[&str]) -> Answer {
                     "only the cluster's own key can drain nodes",
                 ));
             }
-            let (id, drains, mut roster) =
-                (find(node)?.id(), call.method == Method::POST, gateway.roster.subscribe());
+            let node = find(node)?.contact();
+            let (id, drains, mut roster) = (node.id, call.method == Method::POST, gateway.roster.subscribe());
             gateway.etcd.set_draining(id, drains).await?;
             let stale = if drains { State::Ready } else { State::Draining };
             let shown =
                 roster.wait_for(|roster| roster.member(id).is_none_or(|member| member.state != stale));
-            _ = tokio::time::timeout(ROSTER_PATIENCE, shown).await;
+            // A node that does not hear it now does with its next report.
+            _ = tokio::join!(
+                tokio::time::timeout(ROSTER_PATIENCE, shown.map(drop)),
+                gateway.nodes.reload_drain(&node)
+            );
             Ok(StatusCode::NO_CONTENT.into_response())
         }
         (method, _) => Err(Failure::new(

@@ -14,9 +14,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_cluster::{Etcd, Nodes, Schedulers};
+use aenv_registry_cache::MemberId;
 use aenv_settings::Membership;
 use aenv_transport::Trust;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 
 pub use load::measure;
 
@@ -30,6 +31,7 @@ pub struct Ties {
     pub schedulers: Schedulers,
     pub nodes: Nodes,
     pub is_draining: watch::Sender<bool>,
+    reloading: Mutex<()>,
     settings: Membership,
 }
 
@@ -43,8 +45,16 @@ impl Ties {
             nodes: Nodes::new(trust.clone()),
             is_draining: watch::Sender::new(false),
             trust,
+            reloading: Mutex::default(),
             settings,
         })
+    }
+
+    /// etcd is what counts, since schedulers and gateways may disagree for a moment.
+    pub async fn reload_drain(&self, me: MemberId) -> aenv_cluster::Result<()> {
+        let _in_order = self.reloading.lock().await;
+        self.is_draining.send_replace(self.etcd.is_draining(me).await?);
+        Ok(())
     }
 }
 

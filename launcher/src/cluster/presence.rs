@@ -95,7 +95,7 @@ async fn register(
         vmm: serde_json::to_value(node.vmm.identity())?,
         version: env!("CARGO_PKG_VERSION").into(),
     };
-    ties.is_draining.send_replace(ties.etcd.is_draining(id).await?);
+    ties.reload_drain(id).await?;
     Ok(Some(ties.etcd.register_node(&registration, ties.settings.cluster.lease).await?))
 }
 

@@ -71,11 +71,8 @@ async fn report_to(
             match scheduler.report(report).await {
                 Ok(reply) => {
                     (heard, has_warned) = (if reply.wants_whole { Heard::default() } else { now }, false);
-                    // Schedulers may disagree for a moment.
-                    if reply.is_draining != all.node().is_draining()
-                        && let Ok(is_draining) = ties.etcd.is_draining(me).await
-                    {
-                        ties.is_draining.send_replace(is_draining);
+                    if reply.is_draining != all.node().is_draining() {
+                        _ = ties.reload_drain(me).await;
                     }
                 }
                 Err(error) => {

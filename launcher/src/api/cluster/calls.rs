@@ -23,6 +23,7 @@ pub fn routes() -> Router<Arc<Api>> {
         .route("/status", post(status))
         .route("/key", post(check_key))
         .route("/reload-keys", post(reload_keys))
+        .route("/reload-drain", post(reload_drain))
         .route("/knows", post(knows))
         .route("/signer", post(signer))
         .route("/whereabouts", post(whereabouts))
@@ -47,6 +48,12 @@ async fn check_key(State(api): Here, headers: HeaderMap) -> Json<Option<KeyRight
 
 async fn reload_keys(State(api): Here) -> Answer<()> {
     Ok(Json(api.keys.reload().await.map_err(Error::from)?))
+}
+
+async fn reload_drain(State(api): Here) -> Answer<()> {
+    let node = api.sandboxes.node();
+    let ties = node.cluster.as_ref().expect("only a member has these routes");
+    Ok(Json(ties.reload_drain(node.deeds.node()).await.map_err(Error::from)?))
 }
 
 async fn knows(State(api): Here, Json(id): Json<String>) -> Json<bool> {
