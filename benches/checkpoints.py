@@ -17,9 +17,8 @@ from checkpointing.rows import CAPTURES, Bench
 from report import context, heading
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
-ROWS = {
-    row.__name__: row for row in [*CAPTURES, starting.starts, starting.share, starting.crowd, starting.cold]
-}
+STARTS = [starting.starts, starting.share, starting.crowd, starting.cold, starting.requests]
+ROWS = {row.__name__: row for row in [*CAPTURES, *STARTS]}
 
 
 class BareVms:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import slow_store
-from report import Times, at_most
+from report import Samples, Times, at_most
 
 from .node import ASSETS, Log, Node
 from .rows import Bench
@@ -142,3 +142,37 @@ def cold(bench: Bench) -> None:
         times.ratio("create", "download, unpack, mke2fs and boot"),
         0.2,
     )
+
+
+def requests(bench: Bench) -> None:
+    """What each step of a sandbox's life asks of S3, on a node that has run its image before"""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-bench-", dir="/var/tmp")))
+        store, node = (
+            stack.enter_context(slow_store.start(folder / "minio", delay=0)),
+            Node(bench.node.programs, folder),
+        )
+        node.env |= store.settings()
+        stack.enter_context(node.serving())
+        counts = Samples("requests")
+
+        def count(step: str) -> None:
+            methods = [request.method for request in store.take().log]
+            reads = sum(method in {"GET", "HEAD"} for method in methods)
+            counts.samples[f"{step}: reads"].append(reads)
+            counts.samples[f"{step}: writes and deletions"].append(len(methods) - reads)
+
+        for _ in range(bench.counts.heavy_rounds + 2):
+            store.take()
+            with node.create() as sandbox:
+                sandbox.run("python3 -c 'import json'")
+                count("create")
+                for step in ["snapshots", "pause"]:
+                    sandbox.run("python3 -c 'import json'; head -c 600 /dev/urandom >>/work")
+                    sandbox.post(f"{step}?wait=durable")
+                    count(step)
+                sandbox.resume()
+                sandbox.run("true")
+                count("resume")
+            count("kill")
+    counts.show()
