@@ -8,6 +8,7 @@ import pandas
 from e2b_charts import chart_figure_to_dict
 from IPython.core.formatters import BaseFormatter
 from IPython.core.getipython import get_ipython
+from matplotlib.figure import Figure
 
 
 def plain(value: Any) -> Any:
@@ -33,7 +34,7 @@ def install() -> None:
     plt.figure().canvas.draw()
     plt.close("all")
     formatter = get_ipython().display_formatter
-    for name, kind, describe in [("data", pandas.DataFrame, data_of), ("chart", plt.Figure, chart_of)]:
+    for name, kind, describe in [("data", pandas.DataFrame, data_of), ("chart", Figure, chart_of)]:
         added = BaseFormatter(parent=formatter, format_type=f"application/vnd.e2b.{name}+json")
         added.print_method, added._return_type = f"_repr_e2b_{name}_", dict
         added.for_type(kind, describe)
