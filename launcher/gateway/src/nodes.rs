@@ -7,7 +7,7 @@ use aenv_cluster::{Member, Roster, State};
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{StreamExt, stream};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ pub async fn serve(gateway: &Gateway, call: Call, path: &[&str]) -> Answer {
                 roster.wait_for(|roster| roster.member(id).is_none_or(|member| member.state != stale));
             // A node that does not hear it now does with its next report.
             _ = tokio::join!(
-                tokio::time::timeout(ROSTER_PATIENCE, shown.map(drop)),
+                tokio::time::timeout(ROSTER_PATIENCE, async { drop(shown.await) }),
                 gateway.nodes.reload_drain(&node)
             );
             Ok(StatusCode::NO_CONTENT.into_response())
