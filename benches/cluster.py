@@ -160,13 +160,13 @@ def scale(options: argparse.Namespace) -> None:
 
 def locality(options: argparse.Namespace) -> None:
     """Bytes fetched by 100 simulated nodes for 400,000 starts of 100,000 images"""
-    for skew in ["1.0", "0.8", "1.2"]:
-        command = [options.programs / "examples/scheduling", "locality", "--skew", skew]
+    for skew, gib in [("1.0", "10"), ("0.8", "10"), ("1.2", "10"), ("1.0", "2")]:
+        command = [options.programs / "examples/scheduling", "locality", "--skew", skew, "--cache-gib", gib]
         figures = json.loads(subprocess.check_output(command))
         placed, random = figures["placed_bytes"], figures["random_bytes"]
         print("  at most {most_sandboxes} sandboxes on a node, of {limit}".format(**figures))
         at_most(
-            f"Zipf's exponent {skew}: {placed / 1e12:.2f} TB / {random / 1e12:.2f} TB at random",
+            f"Zipf's exponent {skew}, caches of {gib} GiB: {placed / 1e12:.2f} TB / {random / 1e12:.2f} TB at random",
             placed / random,
             0.5,
         )

@@ -167,6 +167,24 @@ def test_idle_memory_and_caches_go_back_to_the_host(node):
     assert sh(sandbox, "md5sum </large") == checksum
 
 
+@pytest.mark.long
+def test_what_pauses_have_stored_leaves_the_hosts_memory_though_the_guest_goes_on_resuming(node):
+    def written():
+        return {*(node.home / "blockd/cache").glob("*.*"), *(node.home / "store/packs").glob("*/*")}
+
+    sandbox, before = Sandbox.create(**PATIENT), written()
+    sh(sandbox, "head -c 100M /dev/urandom >/dev/shm/large")
+
+    def is_cooled():
+        node.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause?wait=durable").raise_for_status()
+        # A little of every part of it, so that no file of the cache goes unused.
+        probe = "for at in {0..9}; do dd if=/dev/shm/large bs=4k count=1 skip=$((at * 2500)) status=none; done | wc -c"
+        assert sh(sandbox.connect(**PATIENT), probe).strip() == "40960"
+        return sum(map(cached_bytes, written() - before)) < 60 * MIB
+
+    eventually(is_cooled, "the 200 MiB that were written are gone", seconds=120)
+
+
 def read_hostname(client, sandbox_id, token):
     headers = {"E2b-Sandbox-Id": sandbox_id, "X-Access-Token": token}
     return client.get("/files", params={"path": "/etc/hostname"}, headers=headers)

@@ -102,7 +102,7 @@ def cycles(bench: Bench) -> None:
     """Pauses and resumes, with new data in memory and on disk before each"""
     node, times, count = bench.node, Times(), bench.counts.cycles
     window = max(1, min(20, count // 4))
-    memory: dict[str, list[float]] = {"first": [], "last": [], "between": []}
+    memory: dict[str, list[dict[str, int]]] = {"first": [], "last": []}
     with node.create() as sandbox:
         # The files are all there from the start, so that the guest holds as much at the end.
         churn = [f"{random_file(f'/dev/shm/{n}', 1)}; {random_file(f'/churn{n}', 1)}; sync" for n in range(4)]
@@ -117,11 +117,14 @@ def cycles(bench: Bench) -> None:
             with times.of(f"{part}: command"):
                 sandbox.run("cat /dev/shm/? /churn? | cksum")
             if part != "between":
-                memory[part].append(sum(node.memory_use().values()))
+                memory[part].append(node.memory_use())
     times.show()
     times.compare("last: resume", "first: resume", 1.2)
     times.compare("last: command", "first: command", 1.2)
-    first, last = (percentile(memory[part], 50) / MB for part in ["first", "last"])
+    for part, uses in memory.items():
+        sizes = {kind: percentile([use[kind] for use in uses], 50) / MB for kind in uses[0]}
+        print(f"  {part}, MB:", ", ".join(f"{kind} {size:.0f}" for kind, size in sizes.items()))
+    first, last = (percentile([sum(use.values()) for use in uses], 50) / MB for uses in memory.values())
     at_most(f"host memory after {count} cycles, {last:.0f} MB / {first:.0f} MB", last / first, 1.2)
 
 

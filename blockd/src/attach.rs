@@ -188,8 +188,11 @@ impl Daemon {
         let before =
             source.and_then(|source| self.early_pages.lock().put(source, device.early_pages.clone()));
         if let Some(before) = before {
-            let ranges = device.early_pages.inherit(&before, |range| device.volume.is_local(range));
-            self.fuse.keeper().preload(&self.fuse.path(device), &ranges);
+            let (device, fuse) = (device.clone(), self.fuse.clone());
+            tokio::task::spawn_blocking(move || {
+                let ranges = device.early_pages.inherit(&before, |range| device.volume.is_local(range));
+                fuse.keeper().preload(&fuse.path(&device), &ranges);
+            });
         }
     }
 

@@ -112,6 +112,8 @@ pub struct Segment {
     cost: AtomicU64,
     marks: OnceLock<Box<Marks>>,
     warmth: Warmth,
+    /// Or one block that is read often would keep all that was ever written beside it in the host's memory.
+    freshness: Warmth,
 }
 
 impl Segment {
@@ -144,6 +146,7 @@ impl Segment {
             cost: (bytes + FILE_OVERHEAD).into(),
             marks: OnceLock::new(),
             warmth: Warmth::default(),
+            freshness: Warmth::default(),
         }
     }
 
@@ -168,7 +171,10 @@ impl Segment {
     }
 
     pub fn cool(&self) {
-        self.file.get().inspect(|file| self.warmth.cool(file));
+        if let Some(file) = self.file.get() {
+            self.warmth.cool(file);
+            self.freshness.cool(file);
+        }
     }
 
     pub fn file(&self) -> io::Result<&File> {
@@ -209,6 +215,7 @@ impl Segment {
     /// It is charged even if it fails, since a part may have been written.
     pub fn write(&self, first: u32, slots: &[u8]) -> io::Result<()> {
         self.cost.fetch_add(slots.len() as u64, Relaxed);
+        self.freshness.touch();
         self.file()?.write_all_at(slots, Self::position(first))
     }
 

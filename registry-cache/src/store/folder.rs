@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use futures::stream::{BoxStream, StreamExt};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{
@@ -23,6 +24,8 @@ use super::walk;
 
 /// A lock is held for one small write. Longer means that its holder has been stopped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+/// Such an object is not left in the host's memory, since a node has its bytes in its own cache.
+const LARGE: usize = 64 << 10;
 
 /// Whether a write waits for the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,10 +120,18 @@ impl fmt::Display for Folder {
 #[async_trait::async_trait]
 impl ObjectStore for Folder {
     async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
-        match options.mode {
+        let is_large = payload.content_length() >= LARGE;
+        let written = match options.mode {
             PutMode::Create => self.files.put_opts(location, payload, options).await,
             mode => tokio::spawn(self.clone().replace(location.clone(), payload, mode)).await?,
+        };
+        if is_large && let Ok(path) = self.files.path_to_filesystem(location) {
+            tokio::task::spawn_blocking(move || {
+                File::open(path)
+                    .map(|file| posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED))
+            });
         }
+        written
     }
 
     async fn put_multipart_opts(
