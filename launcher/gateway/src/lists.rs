@@ -55,7 +55,9 @@ pub async fn list(gateway: &Gateway, call: Call, listing: Listing) -> Answer {
 pub async fn metrics(gateway: &Gateway, call: Call) -> Answer {
     let mut all = Map::new();
     for mut part in gateway.gather(&call).await?.into_iter().filter_map(|(_, part)| part.ok()) {
-        part.body["sandboxes"].as_object_mut().map(|own| all.append(own));
+        if let Some(own) = part.body["sandboxes"].as_object_mut() {
+            all.append(own);
+        }
     }
     Ok(Json(json!({ "sandboxes": all })).into_response())
 }

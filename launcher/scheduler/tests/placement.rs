@@ -44,7 +44,9 @@ fn several(count: u32) -> PlaceRequest {
 fn the_holder_of_an_image_is_preferred_until_a_burst_or_its_load_outweighs_that() {
     let (now, needs) = (Instant::now(), Needs { disk_layers: vec![7, 8], ..Needs::default() });
     let mut fleet = fleet(500, &[], now);
-    (1..=400).for_each(|node| drop(fleet.report(whole(node, IDLE, &[7]), now)));
+    for node in 1..=400 {
+        fleet.report(whole(node, IDLE, &[7]), now);
+    }
     fleet.report(whole(123, IDLE, &[7, 8]), now);
     let burst = place(&mut fleet, several(200), &needs, now);
     assert_eq!(burst[..3], [123; 3]);

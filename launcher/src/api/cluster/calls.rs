@@ -104,7 +104,7 @@ async fn record_casualties(State(api): Here, Json(casualties): Json<Vec<Casualty
         casualties.into_iter().for_each(|casualty| api.sandboxes.record_casualty(casualty));
         api.sandboxes.outcomes.sync();
     };
-    Json(tokio::task::spawn_blocking(record).await.expect("it does not panic"))
+    tokio::task::spawn_blocking(record).await.map(Json).expect("it does not panic")
 }
 
 async fn start_child(State(api): Here, Json(child): Json<Child>) -> Answer<Arc<Record>> {
