@@ -1,9 +1,11 @@
 """Two nodes and a collector that share nothing but a real S3 server."""
 
 import concurrent.futures
+import contextlib
 import random
 import subprocess
 
+import httpx
 import pytest
 from e2b import Sandbox
 
@@ -123,10 +125,13 @@ def test_a_node_that_was_given_up_starts_anew(nodes):
     node.for_sdk()
     doomed = Sandbox.create(**PATIENT)
     assert "Fenced the node" in node.run("aenv-image", "gc", "--fence", status["node"]).stderr
-    route = f"/sandboxes/{doomed.sandbox_id}"
-    eventually(
-        lambda: "gave this node up" in node.http.get(route).text, "what it ran has ended, and says why"
-    )
+
+    def reason():
+        # The server starts anew too, and does not listen for a moment.
+        with contextlib.suppress(httpx.TransportError):
+            return node.outcome(doomed.sandbox_id).get("reason")
+
+    assert eventually(reason, "what it ran has ended") == "node_lost"
     with Sandbox.create(**PATIENT) as sandbox:
         node.run("aenv", "pause", sandbox.sandbox_id, "--wait", "durable")
     assert node.status()["pid"] != status["pid"]
