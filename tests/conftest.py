@@ -16,10 +16,15 @@ def pytest_addoption(parser):
     )
 
 
+def uses_shared_node(item):
+    """Other tests have servers of their own, or none."""
+    has_own_node = hasattr(item.module, "node")
+    return "shared_node" in item.fixturenames or ("node" in item.fixturenames and not has_own_node)
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--through-gateway"):
-        # The others have servers of their own, or none.
-        items[:] = [item for item in items if {"node", "shared_node"} & set(item.fixturenames)]
+        items[:] = filter(uses_shared_node, items)
     if os.geteuid() != 0:
         for item in items:
             item.add_marker(pytest.mark.skip(reason="running VMs and devices needs root"))
