@@ -4,7 +4,6 @@ Run it with `make bench-checkpoints`, or on the lab host for Firecracker. It nee
 the server chooses.
 """
 
-import argparse
 import functools
 import os
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from checkpointing import bare, starting
 from checkpointing.node import ASSETS, Node
 from checkpointing.rows import CAPTURES, Bench
+from options import parse_options
 from report import context, heading
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
@@ -52,14 +52,7 @@ class BareVms:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", default=list(ROWS), help="which figures to measure")
-    parser.add_argument(
-        "--programs", type=Path, default=TARGET / "release", help="the folder of aenv's programs"
-    )
-    for flag, default, meaning in [
+    flags = [
         ("rounds", 100, "samples of starts, pause and freed"),
         ("heavy-rounds", 5, "samples of writes, forks, crowd and cold"),
         ("steps", 100, "snapshots in steps"),
@@ -69,13 +62,8 @@ def main() -> None:
         ("crowd", 50, "creates at once in crowd"),
         ("guests", 0, "guests in density; 0 is thirty on QEMU and eight on Firecracker"),
         ("settle-seconds", 60, "how long they are idle before they are measured"),
-    ]:
-        parser.add_argument(f"--{flag}", type=int, default=default, help=meaning)
-    counts = parser.parse_args()
-    if unknown := set(counts.rows) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
-    if os.geteuid() != 0:
-        parser.error("running VMs needs root")
+    ]
+    counts = parse_options(__doc__, ROWS, flags)
 
     with tempfile.TemporaryDirectory(prefix="aenv-bench-", dir="/var/tmp") as folder:
         node = Node(counts.programs.resolve(), Path(folder))

@@ -18,9 +18,10 @@ from typing import Any
 
 from checkpointing import envd
 from checkpointing.kernel import total_of
+from options import parse_options
 from report import MB, Times, at_least, at_most, heading
 
-from testbed import KEY, ROOT, Part, testbed, wait_until
+from testbed import KEY, Part, testbed, wait_until
 
 
 def connect(part: Part) -> http.client.HTTPConnection:
@@ -176,21 +177,12 @@ ROWS = {row.__name__: row for row in [gateway, peers, scale, locality]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", default=list(ROWS), help="which figures to measure")
-    parser.add_argument(
-        "--programs", type=Path, default=ROOT / "target/release", help="the folder of aenv's programs"
-    )
-    parser.add_argument("--commands", type=int, default=300, help="samples in gateway")
-    parser.add_argument("--seconds", type=int, default=30, help="of placements in scale")
-    parser.add_argument(
-        "--record-seconds", type=int, default=40, help="for a start's record to be stored, in peers"
-    )
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
+    flags = [
+        ("commands", 300, "samples in gateway"),
+        ("seconds", 30, "of placements in scale"),
+        ("record-seconds", 40, "for a start's record to be stored, in peers"),
+    ]
+    options = parse_options(__doc__, ROWS, flags)
     for name in options.rows:
         heading(name, ROWS[name].__doc__)
         ROWS[name](options)

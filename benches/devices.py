@@ -23,6 +23,7 @@ from pathlib import Path
 import slow_store
 from checkpointing.kernel import total_of
 from checkpointing.node import Node, wait_for
+from options import parse_options
 from report import MB, Samples, Times, at_least, at_most, context, figure, heading
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
@@ -298,26 +299,14 @@ ROWS = {row.__name__: row for row in [warm, layers, cold, ingest, idle]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", default=list(ROWS), help="which figures to measure")
-    parser.add_argument(
-        "--programs", type=Path, default=TARGET / "release", help="the folder of aenv's programs"
-    )
-    for flag, default, meaning in [
+    flags = [
         ("rounds", 5, "samples of each"),
         ("seconds", 3, "of each run of fio"),
         ("mib", 512, "of files in an image"),
         ("ingest-mib", 1024, "of new data in ingest"),
         ("devices", 1000, "in idle"),
-    ]:
-        parser.add_argument(f"--{flag}", type=int, default=default, help=meaning)
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
-    if os.geteuid() != 0:
-        parser.error("serving devices needs root")
+    ]
+    options = parse_options(__doc__, ROWS, flags)
     context("Disks", run(options.programs / "aenv-blockd", "probe").split(":")[0])
     for name in options.rows:
         heading(name, ROWS[name].__doc__)

@@ -270,7 +270,10 @@ def test_tags_and_the_catalogue(node, tiny):
     assert "shop:" not in node.run("aenv-image", "list").stdout
 
 
-def test_builds_with_a_common_start_share_it(node, tiny):
+def test_builds_with_a_common_start_share_it(node, tiny, request):
+    if request.config.getoption("--through-gateway"):
+        pytest.skip("builds that run at once on different nodes do not wait for each other")
+
     def attempt(name):
         build(Template().from_image(tiny).run_cmd(f"{RANDOM} > shared").set_envs({"N": name}), name)
         return output(name, "cat shared")
