@@ -9,15 +9,18 @@
 //!
 //! Readers never need the index, since locators tell them the ranges. It lets writers find duplicates.
 
+use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
+use zstd::zstd_safe::compress_bound;
 
 use crate::format::{Cursor, Format, FormatError, put_list};
 use crate::{ChunkHash, MAX_CHUNK_SIZE, PackId};
 
 const PACK: Format = Format { name: "pack", magic: *b"AENVPACK", version: 1 };
 const PACK_INDEX: Format = Format { name: "pack index", magic: *b"AENVPIDX", version: 1 };
+const INDEX_ENTRY_SIZE: usize = 40;
 /// zstd's default: higher levels cost a pause's upload far more time than they save space.
 const COMPRESSION_LEVEL: i32 = 3;
 
@@ -45,30 +48,48 @@ pub struct Pack {
 impl Pack {
     pub fn build(id: PackId, chunks: &[(ChunkHash, Bytes)]) -> Self {
         let mut compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL).expect("the level is valid");
-        let mut compress = |data| compressor.compress(data).expect("zstd sizes its own output");
-        Self::of_frames(id, chunks.iter().map(|(hash, data)| (*hash, compress(data))))
+        // Sized at once and compressed into, since copies and fresh memory would cost more than zstd does.
+        let most =
+            chunks.iter().map(|(_, data)| compress_bound(data.len()) + INDEX_ENTRY_SIZE).sum::<usize>();
+        let mut bytes = PACK.header();
+        bytes.reserve(most + 64);
+        let mut compress = |data| {
+            append(id, &mut bytes, |bytes| {
+                let mut end = io::Cursor::new(bytes);
+                end.set_position(end.get_ref().len() as u64);
+                compressor.compress_to_buffer(data, &mut end).expect("there is room for the worst case");
+            })
+        };
+        let chunks = chunks.iter().map(|(hash, data)| (*hash, compress(data))).collect();
+        Self::with_index(id, bytes, chunks)
     }
 
     /// From chunks that are compressed already.
     pub fn of_frames(id: PackId, frames: impl Iterator<Item = (ChunkHash, impl AsRef<[u8]>)>) -> Self {
         let mut bytes = PACK.header();
-        let mut append = |part: &[u8]| {
-            let offset = u32::try_from(bytes.len()).expect("a pack is one batch, far below 4 GiB");
-            bytes.extend_from_slice(part);
-            Location { pack: id, offset, length: part.len() as u32 }
-        };
-        let chunks: Vec<_> = frames.map(|(hash, frame)| (hash, append(frame.as_ref()))).collect();
+        let mut copy = |frame: &[u8]| append(id, &mut bytes, |bytes| bytes.extend_from_slice(frame));
+        let chunks = frames.map(|(hash, frame)| (hash, copy(frame.as_ref()))).collect();
+        Self::with_index(id, bytes, chunks)
+    }
 
+    fn with_index(id: PackId, mut bytes: Vec<u8>, chunks: Vec<(ChunkHash, Location)>) -> Self {
         let mut body = id.0.to_vec();
         put_list(&mut body, &chunks, |out, (hash, location)| {
             out.extend(hash.0);
             out.extend(location.offset.to_le_bytes());
             out.extend(location.length.to_le_bytes());
         });
-        let index = append(&PACK_INDEX.seal(&body));
-        append(&index.offset.to_le_bytes());
+        let index = append(id, &mut bytes, |bytes| bytes.extend(PACK_INDEX.seal(&body)));
+        bytes.extend(index.offset.to_le_bytes());
         Self { bytes, chunks, index }
     }
+}
+
+/// Returns where the bytes lie that `write` adds.
+fn append(pack: PackId, bytes: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) -> Location {
+    let offset = u32::try_from(bytes.len()).expect("a pack is one batch, far below 4 GiB");
+    write(bytes);
+    Location { pack, offset, length: bytes.len() as u32 - offset }
 }
 
 pub fn decode_index(pack: PackId, bytes: &[u8]) -> Result<Vec<(ChunkHash, Location)>, FormatError> {

@@ -126,6 +126,7 @@ impl Conversion<'_> {
 
     fn write(&mut self, start: u64, new: &[u8], old: &mut [u8]) -> Result<()> {
         let comparable = match self.content {
+            _ if !self.below.has_data(start..start + new.len() as u64) => false,
             // Disk blocks that were written have nearly always changed: not worth a fetch to find out.
             Content::Disk => self.below.read_cached(start, old),
             Content::Memory(_) => Handle::current().block_on(self.below.read(start, old)).map(|()| true)?,

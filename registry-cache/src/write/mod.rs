@@ -16,7 +16,7 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, ExtentMap};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use xxhash_rust::xxh3::xxh3_64;
@@ -35,6 +35,8 @@ const CUT_ONE_IN: u64 = 12;
 /// Uncompressed bytes per pack. With the batches in flight, this bounds a writer's memory.
 const BATCH_SIZE: usize = 16 << 20;
 const BATCHES_IN_FLIGHT: usize = 3;
+/// Chunks are filled where they stay, end to end in buffers of this size.
+const SLAB_SIZE: usize = 8 * MAX_CHUNK_SIZE;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WriteStats {
@@ -71,7 +73,7 @@ pub struct LayerWriter {
     /// What the numbers in `contents` mean.
     chunks: Vec<Chunk>,
     /// The bytes of the chunk that is being filled, and the number that is kept for it.
-    open_chunk: Vec<u8>,
+    open_chunk: BytesMut,
     open_number: u32,
     referred: HashMap<ChunkHash, u32>,
     /// The parent's chunks, which can be used if their packs can be held.
@@ -98,7 +100,7 @@ impl LayerWriter {
             is_mergeable: false,
             contents: ExtentMap::default(),
             tail: Vec::new(),
-            open_chunk: Vec::new(),
+            open_chunk: BytesMut::new(),
             open_number: 0,
             chunks: Vec::new(),
             referred: HashMap::new(),
@@ -133,6 +135,9 @@ impl LayerWriter {
                 continue;
             }
             if self.open_chunk.is_empty() {
+                if self.open_chunk.capacity() < MAX_CHUNK_SIZE {
+                    self.open_chunk = BytesMut::with_capacity(SLAB_SIZE);
+                }
                 self.open_number = self.chunks.len() as u32;
                 self.chunks.push(Chunk { hash: ChunkHash([0; 32]), size: 0 });
             }
@@ -182,7 +187,7 @@ impl LayerWriter {
         if self.locate(hash, self.inherited.get(&hash).copied()) || !self.unlocated.insert(hash) {
             self.stats.bytes_deduplicated += size as u64;
         } else {
-            self.batch.push((hash, Bytes::copy_from_slice(&self.open_chunk)));
+            self.batch.push((hash, self.open_chunk.split().freeze()));
             self.batch_size += size;
         }
         self.open_chunk.clear();
