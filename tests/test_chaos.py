@@ -9,13 +9,12 @@ from chaos.faults import Injector
 from chaos.play import SEED, play
 from chaos.store import breakable
 from chaos.worker import Worker
+from support import eventually
 from support.disk import small_disk
-from support.node import Node
+from support.node import SPARES, Node
 from support.s3 import minio
 
 WORKERS = 2
-# Slots that are kept ready.
-SPARES = 16
 
 
 def assert_nothing_leaked(node):
@@ -23,15 +22,17 @@ def assert_nothing_leaked(node):
     [pool] = (
         link.name for link in Path("/run/aenv/pools").iterdir() if link.resolve().is_relative_to(node.home)
     )
-    slots = {path.name for path in (node.home / "server/slots").iterdir() if path.name.isdigit()}
-    assert len(slots) <= SPARES
+    eventually(lambda: len(node.slots()) == SPARES, "there are only spares")
     for hierarchy in [
         *Path("/sys/fs/cgroup").glob(f"aenv-{pool}"),
         *Path("/sys/fs/cgroup").glob(f"*/aenv-{pool}"),
     ]:
-        assert {path.name for path in hierarchy.iterdir() if path.is_dir()} == slots
+        eventually(
+            lambda at=hierarchy: {path.name for path in at.iterdir() if path.is_dir()} == node.slots(),
+            "each cgroup has a slot",
+        )
     held = {os.path.realpath(fd) for fd in Path(f"/proc/{node.server.pid}/fd").iterdir()}
-    assert len([it for it in held if "net:[" in it]) <= len(slots)
+    assert len([it for it in held if "net:[" in it]) <= SPARES
 
 
 def test_no_fault_breaks_a_promise(path):

@@ -14,7 +14,7 @@ from e2b import Sandbox, SandboxState
 from main_job import COUNTER, ask_counter
 from support import MIB, PATIENT, eventually
 from support.layers import debian_python
-from support.node import Node
+from support.node import SPARES, Node
 from support.s3 import minio
 
 CACHE_BOUND = 64 * MIB
@@ -165,9 +165,10 @@ def test_main_job(path, store_settings):
 
         assert all(child.kill() for child in children)
         node.assert_idle()
-        eventually(lambda: ublk_devices() == devices_before, "the ublk devices are gone")
+        eventually(lambda: len(ublk_devices() - devices_before) <= 2 * SPARES, "only spare devices are left")
         assert namespace not in occupied_namespaces()
         os.close(held)
         print(
             f"{path}: cold start fetched {cold_bytes} bytes; pauses stored {first_pause} and {second_pause}"
         )
+    eventually(lambda: ublk_devices() == devices_before, "the ublk devices are gone")

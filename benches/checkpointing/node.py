@@ -186,6 +186,10 @@ class Node:
         return str(re.findall(r"(Firecracker|QEMU) \d", self.log.read_text())[0])
 
     def vmms(self) -> list[int]:
+        """Those that have a guest."""
+        return [pid for pid in self.vmms_and_spares() if Path(f"/proc/{pid}/root/drive1").exists()]
+
+    def vmms_and_spares(self) -> list[int]:
         pools = (
             link.name
             for link in Path("/run/aenv/pools").iterdir()
@@ -204,7 +208,7 @@ class Node:
     def memory_use(self) -> dict[str, int]:
         """The host's memory that this node uses, by kind."""
         use = dict.fromkeys(["guests", "emulator", "daemons"], 0)
-        for pid in self.vmms():
+        for pid in self.vmms_and_spares():
             status = Path(f"/proc/{pid}/status").read_text()
             own = guest = total_of(status, "RssAnon")
             if "qemu" in status.partition("\n")[0]:

@@ -41,7 +41,7 @@ struct OpenMemory {
 
 impl Daemon {
     pub async fn attach(&self, request: Attach) -> Result<Attached> {
-        let Attach { owner, disks, more_disks, writable, memory, on_fault } = request;
+        let Attach { owner, disks, more_disks, writable, memory, is_template, on_fault } = request;
         if !(1..=128).contains(&owner.len()) || !owner.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         {
             return Err(Error::BadRequest(format!("{owner:?} is not a name for an owner")));
@@ -73,6 +73,15 @@ impl Daemon {
             return Err(error);
         }
 
+        if let (Some(Memory { file, .. }), Some(OpenMemory { source: Some(id), is_blank, .. })) =
+            (&attachment.memory, &memory)
+        {
+            if *is_blank {
+                self.lingering.keep_blank(*id, file.clone());
+            } else if is_template && self.captured(*id).is_none() {
+                self.lingering.keep_template(*id, file.clone());
+            }
+        }
         if let Some(snapshot) = snapshot.filter(|id| self.captured(*id).is_none()) {
             let own_memory =
                 memory.iter().filter(|memory| memory.source == Some(snapshot)).map(|memory| &memory.opened);
@@ -128,6 +137,10 @@ impl Daemon {
         *recorded = None;
         drop(recorded);
         self.attachments.lock().remove(owner);
+        for disk in attachment.disks.iter().filter(|disk| disk.ublk.is_some() && attachment.memory.is_some())
+        {
+            self.ublk.restock(disk.device.volume.size());
+        }
         if attachment.fault().is_some() {
             self.faults.send_replace(());
         }
@@ -149,11 +162,10 @@ impl Daemon {
             };
             Arc::new(Device::new(Device::new_number(), role, Volume::new(layers, top), users, policy.clone()))
         };
-        // First, so that its pages are read while the disks are made.
-        if let Some(OpenMemory { source, is_blank, opened: opened @ Opened { layers, .. }, .. }) = memory {
+        let mut is_new = false;
+        if let Some(OpenMemory { source, opened: opened @ Opened { layers, .. }, .. }) = memory {
             let sink = device(Role::Sink, layers, Some(self.scratch.create(layers.size())?));
             self.fuse.publish(&sink);
-            let mut is_new = false;
             let file = self.memory_file(*source, || {
                 is_new = true;
                 // Only a new file's reads are a whole start's: the host's cache has what others have read.
@@ -161,26 +173,22 @@ impl Daemon {
                 opened.record_reads_of(&device);
                 device
             });
-            if is_new {
-                self.read_early_pages(&file);
-            }
-            if let (Some(source), true) = (source, is_blank) {
-                self.blank_files.lock().put(*source, file.clone());
-            }
             attachment.memory = Some(Memory { file, sink });
         }
         for opened @ Opened { layers, .. } in disks {
             let device =
                 device(Role::Disk, layers, writable.then(|| self.scratch.create(layers.size())).transpose()?);
             opened.record_reads_of(&device);
-            let ublk =
-                OptionFuture::from(self.front_end.ublk.then(|| self.ublk.add(&device))).await.transpose()?;
+            let add = || self.ublk.add(&device, memory.is_some());
+            let ublk = OptionFuture::from(self.front_end.ublk.then(add)).await.transpose()?;
             if ublk.is_none() {
                 self.fuse.publish(&device);
             }
             attachment.disks.push(Disk { device, ublk });
         }
-        attachment.write_record(self, &mut attachment.recorded.lock(), &[])
+        attachment.write_record(self, &mut attachment.recorded.lock(), &[])?;
+        attachment.memory.iter().filter(|_| is_new).for_each(|memory| self.read_early_pages(&memory.file));
+        Ok(())
     }
 
     /// What is not on this node is left to the prefetch, which asks the store for it in fewer requests.

@@ -71,6 +71,8 @@ pub struct MemoryFile {
 
 impl Drop for MemoryFile {
     fn drop(&mut self) {
+        let (bytes_ahead, bytes_faulted) = self.device.early_pages.totals();
+        tracing::debug!(target: "stage", bytes_ahead, bytes_faulted, "a memory file has gone");
         self.fuse.withdraw(&self.device);
     }
 }

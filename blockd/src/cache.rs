@@ -70,7 +70,7 @@ impl Daemon {
 
     pub async fn evict_all(&self) -> Result<()> {
         // Or the next start would find a blank's pages in the host's memory.
-        self.blank_files.lock().clear();
+        self.lingering.clear();
         Ok(self.registry.evict_all().await?)
     }
 

@@ -4,13 +4,13 @@
 //! of a delta or a cache segment. The kernel would drop the last two only under pressure, along with pages that
 //! are worth keeping, and until then nobody could tell how much memory is really needed.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use aenv_snapshotter::Volume;
 
+use crate::attachment::MemoryFile;
 use crate::daemon::Daemon;
 use crate::error::blocking;
 
@@ -46,17 +46,18 @@ impl Daemon {
             }
         }
 
-        let blanks: HashSet<_> = self.blank_files.lock().iter().map(|(id, _)| *id).collect();
+        let evict_whole = |file: &MemoryFile| {
+            keeper
+                .evict(&self.fuse.path(&file.device), std::slice::from_ref(&(0..file.device.volume.size())));
+        };
+        self.lingering.expire().iter().for_each(|file| evict_whole(file));
         let files: Vec<_> = self.memory_files.lock().values().filter_map(Weak::upgrade).collect();
         for file in files {
             let (volume, path) = (&file.device.volume, self.fuse.path(&file.device));
             match volume.age() {
                 // A guest's first write to a page reads it, and leaves the original here.
                 1 => keeper.evict(&path, &zeros_of(volume)),
-                // A blank's pages are what the next start needs.
-                3 if !file.source.is_some_and(|id| blanks.contains(&id)) => {
-                    keeper.evict(&path, std::slice::from_ref(&(0..volume.size())));
-                }
+                3 if !file.source.is_some_and(|id| self.lingering.has(id)) => evict_whole(&file),
                 _ => {}
             }
         }

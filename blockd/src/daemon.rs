@@ -21,6 +21,7 @@ use crate::early_pages::EarlyPages;
 use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
 use crate::fuse::Fuse;
+use crate::lingering::Lingering;
 use crate::membership::Kept;
 use crate::sharing::Shared;
 use crate::stalls::Micros;
@@ -61,13 +62,12 @@ pub struct Daemon {
     pub scratch: Scratch,
     pub front_end: FrontEnd,
     pub fuse: Arc<Fuse>,
-    pub ublk: Ublk,
+    pub ublk: Arc<Ublk>,
 
     pub attachments: Mutex<HashMap<String, Arc<Attachment>>>,
     pub captures: Mutex<HashMap<SnapshotId, Arc<Captured>>>,
     pub memory_files: Mutex<HashMap<SnapshotId, Weak<MemoryFile>>>,
-    /// Blanks' memory files stay while unused, so that the next start finds their pages in the host's cache.
-    pub blank_files: Mutex<LruCache<SnapshotId, Arc<MemoryFile>>>,
+    pub lingering: Lingering,
     /// Of the snapshots that were last captured or started here.
     pub early_pages: Mutex<LruCache<SnapshotId, Arc<EarlyPages>>>,
     pub kept: Mutex<HashMap<SnapshotId, Kept>>,

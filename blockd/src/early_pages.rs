@@ -33,6 +33,12 @@ struct Noted {
 }
 
 impl EarlyPages {
+    /// The bytes that were read ahead, and those that were waited for, as far as they are noted.
+    pub fn totals(&self) -> (u64, u64) {
+        let noted = self.0.lock();
+        (noted.read_ahead.iter().map(|run| run.end - run.start).sum(), noted.fault_bytes)
+    }
+
     pub fn note(&self, read: Range<u64>) {
         let mut noted = self.0.lock();
         let ahead = noted.read_ahead.get(noted.read_ahead.partition_point(|run| run.end < read.end));

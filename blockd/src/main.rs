@@ -19,6 +19,7 @@ mod early_pages;
 mod error;
 mod folder;
 mod fuse;
+mod lingering;
 mod membership;
 mod recovery;
 mod serve;

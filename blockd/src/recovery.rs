@@ -35,7 +35,6 @@ use crate::ublk::{self, Ublk};
 use crate::upload_lanes::UploadLanes;
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-const BLANK_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 /// About 8 KB each.
 const EARLY_PAGES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const LABELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -58,7 +57,7 @@ pub async fn start(settings: Settings, folder: Folder) -> Result<Arc<Daemon>> {
         attachments: Mutex::default(),
         captures: Mutex::default(),
         memory_files: Mutex::default(),
-        blank_files: Mutex::new(LruCache::new(BLANK_FILES)),
+        lingering: Default::default(),
         early_pages: Mutex::new(LruCache::new(EARLY_PAGES)),
         kept: Mutex::default(),
         uploads: UploadLanes::new(),

@@ -40,7 +40,8 @@ pub async fn run(daemon: Arc<Daemon>) -> io::Result<()> {
 
 async fn answer(daemon: Arc<Daemon>, mut stream: UnixStream) -> io::Result<()> {
     let (reader, mut writer) = stream.split();
-    let (mut reader, mut line) = (BufReader::new(reader.take(protocol::MAX_MESSAGE)), Vec::new());
+    let (mut reader, mut line) =
+        (BufReader::with_capacity(protocol::BUFFER_SIZE, reader.take(protocol::MAX_MESSAGE)), Vec::new());
     reader.read_until(b'\n', &mut line).await?;
     let request = parse(&daemon, &line);
     let exit = matches!(request, Ok(Request::Exit));

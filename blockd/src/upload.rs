@@ -1,4 +1,4 @@
-//! A capture's life after the guest runs again: synced, then stored, then forgotten by this node.
+//! A capture's life after the guest runs again: synced and stored, then forgotten by this node.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use aenv_blockd_client::Refusal;
 use aenv_registry_cache::{Checkpoint, Disk, Memory, Snapshot, SnapshotId, describe};
 use aenv_snapshotter::{Content, DiskBlocks};
+use futures::FutureExt;
 
 use crate::capture::{Captured, Label};
 use crate::daemon::Daemon;
@@ -73,11 +74,15 @@ impl Daemon {
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
         let id = captured.label.id;
         let (daemon, to_sync) = (self.clone(), captured.clone());
-        if let Err(error) = blocking(move || daemon.sync(&to_sync)).await
-            && !captured.released.is_cancelled()
-        {
-            tracing::warn!(%id, error = describe(&error), "a capture would not survive a power cut");
-        }
+        // Beside the upload, since one mostly waits for the disk and the other mostly computes.
+        let syncing = tokio::task::spawn_blocking(move || {
+            if let Err(error) = daemon.sync(&to_sync)
+                && !to_sync.released.is_cancelled()
+            {
+                tracing::warn!(%id, error = describe(&error), "a capture would not survive a power cut");
+            }
+        });
+        let synced = syncing.map(drop).shared();
 
         let deep = captured.all_layers().any(|layers| layers.rebased().deltas().len() >= DEEP_CHAIN);
         let mut delay = if deep { Duration::ZERO } else { UPLOAD_DELAY };
@@ -86,12 +91,14 @@ impl Daemon {
             if !delay.is_zero() && captured.released.run_until_cancelled(wait).await.is_none() {
                 break;
             }
-            let outcome = self.upload(captured).await.map_err(Refusal::from);
+            let outcome = self.upload(captured, synced.clone()).await.map_err(Refusal::from);
+            synced.clone().await;
             captured.outcome.send_replace(Some(outcome.clone()));
             let Err(error) = outcome else { break };
             tracing::warn!(%id, %error, "a snapshot is not durable yet");
             delay = (delay * 2).clamp(RETRY_DELAYS.start, RETRY_DELAYS.end);
         }
+        synced.await;
         if let Err(error) = self.forget(id) {
             tracing::warn!(%id, error = describe(&error), "a capture's record stays until the next start");
         }
@@ -112,7 +119,11 @@ impl Daemon {
         folder::sync(&self.folder.captures())
     }
 
-    async fn upload(self: &Arc<Self>, captured: &Arc<Captured>) -> Result<()> {
+    async fn upload(
+        self: &Arc<Self>,
+        captured: &Arc<Captured>,
+        synced: impl Future<Output = ()>,
+    ) -> Result<()> {
         self.registry.join().await?;
         // Without a permit, so that a slow registry holds up only the snapshots that need it.
         for layers in &captured.disks {
@@ -149,6 +160,8 @@ impl Daemon {
                 Some(Memory { size, layers: stack.layer_ids(), state, machine: machine.description.clone() });
         }
 
+        // What keeps the snapshot from being collected must be on the disk before the snapshot is in the store.
+        synced.await;
         let Label { id, parent, config, checkpoint, .. } = captured.label.clone();
         if !captured.released.is_cancelled() {
             let checkpoint = checkpoint.map(|it| Checkpoint {
@@ -160,7 +173,7 @@ impl Daemon {
         }
         let daemon = self.clone();
         blocking(move || {
-            daemon.blank_files.lock().iter().for_each(|(_, file)| file.device.volume.rebase());
+            daemon.lingering.rebase();
             for attachment in daemon.all_attachments() {
                 // On a full disk, going on is what frees space. The next upload tries this again.
                 if let Err(error) = attachment.rebase(&daemon) {

@@ -18,6 +18,7 @@ use crate::host::GuestImage;
 use crate::memory::Memory;
 use crate::sandbox::Placement;
 use crate::sandbox::deeds::Deeds;
+use crate::sandbox::spares::Spares;
 
 /// Restores that run at once, for each core. More would only make each miss its time limit.
 const STARTS_PER_CORE: usize = 4;
@@ -47,6 +48,7 @@ pub struct Node {
     pub vmm: Arc<dyn Vmm>,
     pub slots: SlotPool,
     pub uplink: Option<Arc<Uplink>>,
+    pub spares: Spares,
     pub guest_image: GuestImage,
     pub blanks: Mutex<HashMap<Shape, Arc<OnceCell<SnapshotId>>>>,
     pub starts: Semaphore,
@@ -86,6 +88,7 @@ impl Node {
             slots,
             uplink,
             guest_image,
+            spares: Spares::for_cores(cores),
             blanks: Mutex::default(),
             starts,
             wakes: Semaphore::new(cores * STARTS_PER_CORE),
@@ -118,6 +121,10 @@ impl Node {
 
     pub async fn pass_door(&self) -> Result<Pass> {
         Some(self.door.clone().read_owned().await).filter(|is_open| **is_open).ok_or(Error::ShuttingDown)
+    }
+
+    pub fn is_door_open(&self) -> bool {
+        self.door.try_read().is_ok_and(|is_open| *is_open)
     }
 
     /// Waits for the VMs that are starting, and lets no other.

@@ -48,6 +48,13 @@ impl ReadStep {
         }
     }
 
+    /// Zeroes a request's buffer, unless the steps will fill all of it.
+    pub fn clear_gaps(steps: &[Self], start: u64, buffer: &mut [u8]) {
+        if steps.iter().map(|step| step.target(start).len()).sum::<usize>() < buffer.len() {
+            buffer.fill(0);
+        }
+    }
+
     /// Its share of the buffer of a request that starts at `start`.
     pub fn target(&self, start: u64) -> Range<usize> {
         let (offset, length) = match self {

@@ -113,7 +113,7 @@ impl Volume {
         if !self.plan_read(start, buffer.len(), &mut steps) {
             return false;
         }
-        buffer.fill(0);
+        ReadStep::clear_gaps(&steps, start, buffer);
         steps.iter().all(|step| match step {
             ReadStep::Delta { delta, offset, .. } => {
                 delta.layer.read(*offset, &mut buffer[step.target(start)]).is_ok()

@@ -17,6 +17,8 @@ from . import PATIENT, ROOT, eventually, free_port
 
 PROGRAMS = Path(os.environ.get("AENV_TEST_PROGRAMS", ROOT / "target/debug"))
 KEY = "e2b_" + "5e" * 20
+# Slots, and ublk devices, that a node keeps ready.
+SPARES = 2 * len(os.sched_getaffinity(0))
 
 
 class Node:
@@ -150,7 +152,7 @@ class Node:
         return total
 
     def processes(self):
-        """The names of the living processes that belong to this home, by ID: VMMs, daemons and the keeper."""
+        """The names of the living processes that belong to this home, by ID: VMMs, spares, daemons and the keeper."""
         links = Path("/run/aenv/pools").glob("*")
         pools = [f"/aenv-{link.name}/" for link in links if link.resolve().is_relative_to(self.home)]
         found = {}
@@ -162,11 +164,15 @@ class Node:
                     or (name == "aenv-keeper" and (process / "cwd").readlink().is_relative_to(self.home))
                     or f"AENV_HOME={self.home}\0".encode() in (process / "environ").read_bytes()
                 ):
-                    found[int(process.name)] = name
+                    is_spare = name == "firecracker" and not (process / "root/drive0").exists()
+                    found[int(process.name)] = "spare" if is_spare else name
         return found
 
     def vmms(self):
         return [pid for pid, name in self.processes().items() if name.startswith(("qemu", "firecracker"))]
+
+    def slots(self):
+        return {path.name for path in (self.home / "server/slots").iterdir() if path.name.isdigit()}
 
     def mounts(self):
         points = (line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines())
@@ -176,8 +182,10 @@ class Node:
         """Nothing is left of any sandbox: only the daemons, their one mount and the pools."""
         daemons = ["aenv-blockd", "aenv-keeper", "aenv-server"]
         eventually(
-            lambda: sorted(self.processes().values()) == daemons, f"only the daemons run: {self.processes()}"
+            lambda: sorted(name for name in self.processes().values() if name != "spare") == daemons,
+            f"only the daemons run: {self.processes()}",
         )
+        assert list(self.processes().values()).count("spare") <= SPARES
         assert self.http.get("/v2/sandboxes").json() == []
         eventually(lambda: not self.status()["attachments"], "no device is attached")
         assert len(self.mounts()) == 1
@@ -190,8 +198,9 @@ class Node:
             "blockd/deltas",
         ]:
             eventually(lambda folder=folder: not any((self.home / folder).iterdir()), f"{folder} is empty")
-        assert [path for path in (self.home / "server/slots").rglob("*") if not path.is_dir()] == []
-        # Blanks' memory files are pooled.
+        assert list((self.home / "server/slots").rglob("drive0")) == []
+        assert len(self.slots()) <= SPARES
+        # The memory files of blanks and of templates that were lately started stay.
         assert {path.suffix for path in (self.home / "blockd/devices").iterdir()} <= {".memory"}
 
     def __enter__(self):

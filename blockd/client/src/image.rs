@@ -25,6 +25,7 @@ impl Client {
             more_disks: Vec::new(),
             writable,
             memory: None,
+            is_template: false,
             on_fault: OnFault::Fail,
         };
         Ok(self.attach(attach).await?.disks.swap_remove(0))

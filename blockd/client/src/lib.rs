@@ -241,7 +241,7 @@ async fn exchange<T: DeserializeOwned>(
     mut report: impl FnMut(Progress),
 ) -> io::Result<Reply<T>> {
     stream.write_all(request).await?;
-    let mut reader = BufReader::new(stream);
+    let mut reader = BufReader::with_capacity(protocol::BUFFER_SIZE, stream);
     loop {
         let mut line = Vec::new();
         (&mut reader).take(protocol::MAX_MESSAGE).read_until(b'\n', &mut line).await?;

@@ -23,6 +23,8 @@ pub const SOCKET: &str = "socket";
 pub const SOURCES_SOCKET: &str = "sources";
 /// The longest line. A VMM's state is the largest thing said, at well under a megabyte.
 pub const MAX_MESSAGE: u64 = 64 << 20;
+/// A message with a VMM's state has hundreds of kilobytes.
+pub const BUFFER_SIZE: usize = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope<T> {
@@ -99,6 +101,9 @@ pub struct Attach {
     pub more_disks: Vec<SnapshotId>,
     pub writable: bool,
     pub memory: Option<MemorySource>,
+    /// Whether more guests are likely to start from that memory, unlike from a pause's.
+    #[serde(default)]
+    pub is_template: bool,
     pub on_fault: OnFault,
 }
 
@@ -139,7 +144,7 @@ pub struct AttachedMemory {
 /// What a VMM needs besides memory. blockd keeps it without reading it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MachineState {
-    #[serde(with = "hex")]
+    #[serde(with = "const_hex::serde::no_prefix")]
     pub state: Vec<u8>,
     pub description: serde_json::Value,
 }

@@ -11,6 +11,7 @@ use std::fs::{self, File};
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
@@ -18,6 +19,8 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 const ABOUT: &str = "aenv-keeper holds aenv-blockd's FUSE connection open. aenv-blockd starts it.";
+/// All FUSE requests stand in one queue, so this is how many a VMM's own may have to wait behind.
+const PRELOADS_AT_ONCE: usize = 16;
 
 fn main() -> ExitCode {
     if std::env::args_os().len() > 1 {
@@ -48,8 +51,8 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
         [b"1", b"flush", path] => File::open(OsStr::from_bytes(path)).and_then(|device| device.sync_all()),
         // Looking for a file that is gone makes the kernel drop it, and its cached pages with it.
         [b"1", b"forget", path] => fs::exists(OsStr::from_bytes(path)).map(drop),
-        [b"1", b"evict", arguments] => advise(arguments, PosixFadviseAdvice::POSIX_FADV_DONTNEED),
-        [b"1", b"preload", arguments] => advise(arguments, PosixFadviseAdvice::POSIX_FADV_WILLNEED),
+        [b"1", b"evict", arguments] => evict(arguments),
+        [b"1", b"preload", arguments] => preload(arguments),
         [b"1", b"exit"] => {
             let _ = stream.write_all(b"ok");
             std::process::exit(0)
@@ -59,15 +62,31 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
     stream.write_all(outcome.map_or_else(|error| error.to_string(), |()| "ok".into()).as_bytes())
 }
 
+fn evict(arguments: &[u8]) -> io::Result<()> {
+    let (file, ranges) = open_ranges(arguments)?;
+    advise(&file, &ranges, PosixFadviseAdvice::POSIX_FADV_DONTNEED)
+}
+
+fn preload(arguments: &[u8]) -> io::Result<()> {
+    let (file, ranges) = open_ranges(arguments)?;
+    ranges.chunks(PRELOADS_AT_ONCE).try_for_each(|ranges| {
+        advise(&file, ranges, PosixFadviseAdvice::POSIX_FADV_WILLNEED)?;
+        let (last, _) = ranges[ranges.len() - 1];
+        file.read_exact_at(&mut [0], last.cast_unsigned())
+    })
+}
+
+fn advise(file: &File, ranges: &[(i64, i64)], advice: PosixFadviseAdvice) -> io::Result<()> {
+    Ok(ranges.iter().try_for_each(|&(offset, length)| posix_fadvise(file, offset, length, advice))?)
+}
+
 /// The arguments read `OFFSET+LENGTH,OFFSET+LENGTH, PATH`.
-fn advise(arguments: &[u8], advice: PosixFadviseAdvice) -> io::Result<()> {
+fn open_ranges(arguments: &[u8]) -> io::Result<(File, Vec<(i64, i64)>)> {
     let space = arguments.iter().position(|&byte| byte == b' ').ok_or(io::ErrorKind::InvalidInput)?;
-    let file = File::open(OsStr::from_bytes(&arguments[space + 1..]))?;
-    for range in String::from_utf8_lossy(&arguments[..space]).split_terminator(',') {
-        let numbers =
-            range.split_once('+').and_then(|(offset, length)| offset.parse().ok().zip(length.parse().ok()));
-        let (offset, length) = numbers.ok_or(io::ErrorKind::InvalidInput)?;
-        posix_fadvise(&file, offset, length, advice)?;
-    }
-    Ok(())
+    let parse = |range: &str| {
+        range.split_once('+').and_then(|(offset, length)| offset.parse().ok().zip(length.parse().ok()))
+    };
+    let ranges: Option<_> =
+        String::from_utf8_lossy(&arguments[..space]).split_terminator(',').map(parse).collect();
+    Ok((File::open(OsStr::from_bytes(&arguments[space + 1..]))?, ranges.ok_or(io::ErrorKind::InvalidInput)?))
 }

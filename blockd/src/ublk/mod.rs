@@ -8,13 +8,14 @@ mod control;
 mod queue;
 mod request;
 mod ring;
+mod spares;
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use libublk::sys;
@@ -26,6 +27,7 @@ use crate::error::{Error, Result, blocking};
 use control::Control;
 use queue::Queue;
 use ring::RingHandle;
+use spares::Spares;
 
 const QUEUE_DEPTH: u16 = 64;
 const MAX_TRANSFER: u32 = 512 << 10;
@@ -77,10 +79,20 @@ pub struct Ublk {
     tag: u64,
     /// Started with the first device.
     rings: OnceCell<Vec<RingHandle>>,
+    spares: Spares,
+}
+
+/// What is fixed when a device starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    size: u64,
+    is_writable: bool,
 }
 
 pub struct UblkDevice {
     pub id: u32,
+    /// What it serves. A spare has nothing yet.
+    served: Arc<OnceLock<Arc<Device>>>,
     /// Cancelled once its queue has ended and closed the character device.
     ended: CancellationToken,
     /// The ID may belong to another device afterwards, so it must not be removed twice.
@@ -88,11 +100,22 @@ pub struct UblkDevice {
 }
 
 impl Ublk {
-    pub fn new(tag: u64) -> Self {
-        Self { tag, rings: OnceCell::new() }
+    pub fn new(tag: u64) -> Arc<Self> {
+        Arc::new(Self { tag, rings: OnceCell::new(), spares: Spares::for_cores(cores()) })
     }
 
-    pub async fn add(&self, device: &Arc<Device>) -> Result<UblkDevice> {
+    /// Only guests come often enough for spares.
+    pub async fn add(self: &Arc<Self>, device: &Arc<Device>, is_guests: bool) -> Result<UblkDevice> {
+        let shape = Shape { size: device.volume.size(), is_writable: device.volume.is_writable() };
+        let added = match is_guests.then(|| self.take_spare(shape)).flatten() {
+            Some(spare) => spare,
+            None => self.start(shape).await?,
+        };
+        added.served.get_or_init(|| device.clone());
+        Ok(added)
+    }
+
+    async fn start(&self, shape: Shape) -> Result<UblkDevice> {
         let info = sys::ublksrv_ctrl_dev_info {
             nr_hw_queues: 1,
             queue_depth: QUEUE_DEPTH,
@@ -111,9 +134,9 @@ impl Ublk {
             }
             error => error,
         })?;
-        let (added, parameters) = (UblkDevice::new(id), parameters(device));
+        let (added, parameters) = (UblkDevice::new(id), parameters(shape));
         let start = async {
-            self.serve(&added, device, Arc::default()).await?;
+            self.serve(&added, Arc::default()).await?;
             with_control("start a ublk device", move |control| {
                 control.set_parameters(id, parameters)?;
                 control.start(id)?;
@@ -147,7 +170,8 @@ impl Ublk {
         })
         .await?;
         let (recovered, has_backlog) = (UblkDevice::new(id), Arc::new(AtomicBool::new(true)));
-        self.serve(&recovered, device, has_backlog.clone()).await?;
+        recovered.served.get_or_init(|| device.clone());
+        self.serve(&recovered, has_backlog.clone()).await?;
         with_control("take over a ublk device", move |control| control.end_recovery(id)).await?;
         tokio::spawn(async move {
             tokio::time::sleep(BACKLOG_TIME).await;
@@ -156,23 +180,17 @@ impl Ublk {
         Ok(recovered)
     }
 
-    async fn serve(
-        &self,
-        ublk: &UblkDevice,
-        device: &Arc<Device>,
-        has_backlog: Arc<AtomicBool>,
-    ) -> Result<()> {
+    async fn serve(&self, ublk: &UblkDevice, has_backlog: Arc<AtomicBool>) -> Result<()> {
         let ended = ublk.ended.clone().drop_guard();
         let start_rings = async || {
             // Some kernels refuse the 65th device unless told otherwise; others have no such limit.
             let _ = fs::write("/sys/module/ublk_drv/parameters/ublks_max", "65536");
             keep_udev_away();
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            (0..cores.min(MAX_THREADS)).map(|_| RingHandle::spawn()).collect()
+            (0..cores().min(MAX_THREADS)).map(|_| RingHandle::spawn()).collect()
         };
         let rings =
             self.rings.get_or_try_init(start_rings).await.map_err(Error::system("start the ublk threads"))?;
-        let queue = Queue::open(ublk.id, device.clone(), has_backlog, ended)
+        let queue = Queue::open(ublk.id, ublk.served.clone(), has_backlog, ended)
             .map_err(Error::system("open a ublk device"))?;
         rings[ublk.id as usize % rings.len()].serve(queue);
         Ok(())
@@ -181,7 +199,7 @@ impl Ublk {
 
 impl UblkDevice {
     fn new(id: u32) -> Self {
-        Self { id, ended: CancellationToken::new(), removed: OnceCell::new() }
+        Self { id, served: Arc::default(), ended: CancellationToken::new(), removed: OnceCell::new() }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -199,6 +217,10 @@ impl UblkDevice {
     }
 }
 
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 async fn with_control<T: Send + 'static>(
     action: &'static str,
     work: impl FnOnce(&mut Control) -> io::Result<T> + Send + 'static,
@@ -210,18 +232,18 @@ async fn with_control<T: Send + 'static>(
 }
 
 /// No volatile cache is declared, so the kernel sends no flushes: an answered write is as safe as it gets.
-fn parameters(device: &Device) -> sys::ublk_params {
+fn parameters(shape: Shape) -> sys::ublk_params {
     sys::ublk_params {
         len: size_of::<sys::ublk_params>() as u32,
         types: sys::UBLK_PARAM_TYPE_BASIC | sys::UBLK_PARAM_TYPE_DISCARD,
         basic: sys::ublk_param_basic {
-            attrs: if device.volume.is_writable() { 0 } else { sys::UBLK_ATTR_READ_ONLY },
+            attrs: if shape.is_writable { 0 } else { sys::UBLK_ATTR_READ_ONLY },
             logical_bs_shift: 12,
             physical_bs_shift: 12,
             io_opt_shift: 12,
             io_min_shift: 12,
             max_sectors: MAX_TRANSFER / 512,
-            dev_sectors: device.volume.size() / 512,
+            dev_sectors: shape.size / 512,
             ..Default::default()
         },
         discard: sys::ublk_param_discard {

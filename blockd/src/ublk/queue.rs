@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use io_uring::types::Fd;
 use io_uring::{opcode, squeue};
@@ -24,7 +24,7 @@ const MAPPED_BYTES: NonZeroUsize =
         .unwrap();
 
 pub struct Queue {
-    pub device: Arc<Device>,
+    device: Arc<OnceLock<Arc<Device>>>,
     /// Set while the requests that come are taken to have waited for this daemon.
     pub has_backlog: Arc<AtomicBool>,
     descriptors: Descriptors,
@@ -36,7 +36,7 @@ pub struct Queue {
 impl Queue {
     pub fn open(
         id: u32,
-        device: Arc<Device>,
+        device: Arc<OnceLock<Arc<Device>>>,
         has_backlog: Arc<AtomicBool>,
         ended: DropGuard,
     ) -> io::Result<Self> {
@@ -48,6 +48,15 @@ impl Queue {
             character_device,
             _ended: ended,
         })
+    }
+
+    /// A spare's requests are refused before they come to this.
+    pub fn device(&self) -> &Device {
+        self.device.get().expect("it is no spare")
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.device.get().is_none()
     }
 
     /// The request that the kernel has handed out under `tag`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use aenv_overlaybd::WritableLayer;
 use aenv_snapshotter::{ReadStep, WriteGuard};
@@ -12,6 +13,31 @@ use libublk::sys;
 use nix::errno::Errno;
 
 use super::queue::Queue;
+
+/// io_uring hands every buffered write on ext4 to another thread, which costs more than a small write does. So those are
+/// made on the ring's own thread, except while the host makes writers wait: that would hold up other guests.
+#[derive(Default)]
+pub struct Writer {
+    defers_until: Option<Instant>,
+}
+
+impl Writer {
+    const MOST_BYTES: usize = 64 << 10;
+    const LONG: Duration = Duration::from_millis(10);
+    /// For each unit of time that a write has taken, so that the ring waits for a hundredth of its time at most.
+    const RESPITE: u32 = 100;
+
+    /// `None` if it was not tried, and else whether it worked.
+    fn write_now(&mut self, top: &WritableLayer, offset: u64, data: &[u8]) -> Option<bool> {
+        let began = Instant::now();
+        if data.len() > Self::MOST_BYTES || self.defers_until.is_some_and(|until| began < until) {
+            return None;
+        }
+        let (written, took) = (top.write(offset, data), began.elapsed());
+        self.defers_until = (took > Self::LONG).then(|| began + took * Self::RESPITE);
+        Some(written.is_ok())
+    }
+}
 
 /// Requests are used again, so that their buffers are.
 #[derive(Default)]
@@ -42,16 +68,25 @@ pub enum Progress {
 
 impl Request {
     /// Takes up the request under `tag`, and gives `submit` the file operations that it needs.
-    pub fn start(&mut self, queue: &Queue, tag: u16, submit: impl FnMut(squeue::Entry)) -> Progress {
+    pub fn start(
+        &mut self,
+        queue: &Queue,
+        tag: u16,
+        writer: &mut Writer,
+        submit: impl FnMut(squeue::Entry),
+    ) -> Progress {
+        if queue.is_spare() {
+            return Progress::Done(-libc::EIO);
+        }
         if queue.has_backlog.load(Relaxed) {
-            queue.device.note_left_over(None);
+            queue.device().note_left_over(None);
         }
         let descriptor = queue.request(tag);
         (self.tag, self.operation) = (tag, descriptor.op_flags & 0xff);
         (self.offset, self.length) = (descriptor.start_sector * 512, descriptor.nr_sectors as usize * 512);
         match self.operation {
             sys::UBLK_IO_OP_READ => self.start_read(queue, submit),
-            sys::UBLK_IO_OP_WRITE => self.start_write(queue, submit),
+            sys::UBLK_IO_OP_WRITE => self.start_write(queue, writer, submit),
             sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => Progress::Slow,
             sys::UBLK_IO_OP_FLUSH => Progress::Done(0),
             _ => Progress::Done(-libc::EOPNOTSUPP),
@@ -67,7 +102,7 @@ impl Request {
 
     /// The path that can wait for the store, and that decides what a failure means.
     pub async fn run_slowly(&mut self, queue: &Queue) -> i32 {
-        let (device, offset) = (&queue.device, self.offset);
+        let (device, offset) = (queue.device(), self.offset);
         let outcome = match self.operation {
             sys::UBLK_IO_OP_READ => device.read(offset, &mut self.data[..self.length], None).await,
             sys::UBLK_IO_OP_WRITE => device.write(offset, &self.data[..self.length]).await,
@@ -83,10 +118,11 @@ impl Request {
     }
 
     fn start_read(&mut self, queue: &Queue, mut submit: impl FnMut(squeue::Entry)) -> Progress {
-        grow(&mut self.data, self.length).fill(0);
-        if !queue.device.volume.plan_read(self.offset, self.length, &mut self.steps) {
+        let data = grow(&mut self.data, self.length);
+        if !queue.device().volume.plan_read(self.offset, self.length, &mut self.steps) {
             return Progress::Slow;
         }
+        ReadStep::clear_gaps(&self.steps, self.offset, data);
         (self.unfinished, self.unmoved) =
             (self.steps.len(), self.steps.iter().map(|step| step.source().2).sum());
         grow(&mut self.scratch, self.unmoved);
@@ -102,12 +138,20 @@ impl Request {
         if self.steps.is_empty() { self.finish(queue) } else { Progress::Waiting }
     }
 
-    fn start_write(&mut self, queue: &Queue, mut submit: impl FnMut(squeue::Entry)) -> Progress {
+    fn start_write(
+        &mut self,
+        queue: &Queue,
+        writer: &mut Writer,
+        mut submit: impl FnMut(squeue::Entry),
+    ) -> Progress {
         if let Err(error) = queue.take_data(self.tag, grow(&mut self.data, self.length)) {
             return Progress::Done(lost(queue, &error));
         }
-        self.top = queue.device.volume.begin_write(self.offset, self.length as u64);
+        self.top = queue.device().volume.begin_write(self.offset, self.length as u64);
         let Some(top) = &self.top else { return Progress::Slow };
+        if let Some(has_worked) = writer.write_now(top, self.offset, &self.data[..self.length]) {
+            return if has_worked { Progress::Done(self.succeed(queue)) } else { Progress::Slow };
+        }
         let write =
             opcode::Write::new(Fd(top.data_file().as_raw_fd()), self.data.as_ptr(), self.length as u32);
         submit(write.offset(WritableLayer::position_of(self.offset)).build());
@@ -142,7 +186,7 @@ impl Request {
 
 /// The kernel would not copy a request's data. That cannot be retried, so it must not go unreported.
 fn lost(queue: &Queue, error: &std::io::Error) -> i32 {
-    queue.device.set_fault(format!("cannot copy a ublk request's data: {error}"));
+    queue.device().set_fault(format!("cannot copy a ublk request's data: {error}"));
     -(Errno::EIO as i32)
 }
 

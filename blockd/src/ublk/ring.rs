@@ -18,7 +18,7 @@ use tokio::runtime::Handle;
 
 use super::QUEUE_DEPTH;
 use super::queue::Queue;
-use super::request::{Progress, Request};
+use super::request::{Progress, Request, Writer};
 
 const SUBMISSION_ENTRIES: u32 = 512;
 const COMPLETION_ENTRIES: u32 = 8192;
@@ -76,6 +76,7 @@ impl RingHandle {
             last_queue: 0,
             in_flight: HashMap::new(),
             spare: Vec::new(),
+            writer: Writer::default(),
             unsubmitted: Vec::new(),
         };
         std::thread::Builder::new().name("ublk".into()).spawn(move || {
@@ -109,6 +110,7 @@ struct Ring {
     last_queue: u64,
     in_flight: HashMap<Slot, Request>,
     spare: Vec<Request>,
+    writer: Writer,
     unsubmitted: Vec<squeue::Entry>,
 }
 
@@ -181,7 +183,7 @@ impl Ring {
     fn start(&mut self, slot: Slot) {
         let mut request = self.spare.pop().unwrap_or_default();
         let submit = |entry: squeue::Entry| self.unsubmitted.push(entry.user_data(slot.0 | FILE_OPERATION));
-        let progress = request.start(&self.queues[&slot.queue()].0, slot.tag(), submit);
+        let progress = request.start(&self.queues[&slot.queue()].0, slot.tag(), &mut self.writer, submit);
         self.proceed(slot, request, progress);
     }
 
@@ -214,9 +216,9 @@ impl Ring {
     /// The kernel will hand out nothing more under this tag.
     fn retire(&mut self, slot: Slot, result: i32) {
         let (queue, live_tags) = self.queues.get_mut(&slot.queue()).expect("a queue stays while it has tags");
-        if result != libublk::sys::UBLK_IO_RES_ABORT {
+        if result != libublk::sys::UBLK_IO_RES_ABORT && !queue.is_spare() {
             queue
-                .device
+                .device()
                 .set_fault(format!("the kernel refused a ublk command: {}", Errno::from_raw(-result)));
         }
         *live_tags -= 1;

@@ -83,7 +83,15 @@ impl Node {
     ) -> Result<Attached, Error> {
         let (owner, disks, more_disks) = (owner.into(), Some(disks), Vec::new());
         self.client
-            .attach(Attach { owner, disks, more_disks, writable: true, memory, on_fault: OnFault::Fail })
+            .attach(Attach {
+                owner,
+                disks,
+                more_disks,
+                writable: true,
+                memory,
+                is_template: false,
+                on_fault: OnFault::Fail,
+            })
             .await
     }
 }

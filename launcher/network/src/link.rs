@@ -73,6 +73,15 @@ impl Link {
         Ok(link)
     }
 
+    /// Gives a link that was opened ahead of its guest that guest's terms. If they are the same, it runs nothing.
+    pub async fn adapted(mut self, policy: &Policy, rate: Option<NonZeroU64>) -> Result<Self> {
+        if *self.policy.borrow() != *policy || self.rate != rate {
+            self.rate = rate;
+            self.enforce(policy.clone()).await?;
+        }
+        Ok(self)
+    }
+
     /// After an error the earlier policy is still in force.
     pub async fn enforce(&self, policy: Policy) -> Result<()> {
         if let Some(uplink) = &self.uplink {

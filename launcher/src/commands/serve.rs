@@ -58,6 +58,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let port = node.cluster.as_ref().zip(server.membership.as_ref());
     let port = port.map(|(ties, membership)| ties.trust.listen(membership.address)).transpose()?;
     let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
+    node.restock();
     memory::govern(node.clone(), sandboxes.clone());
     tokio::spawn(sandboxes.checkpoints.clone().delete_expired());
     if let Some(interval) = server.gc_interval {
@@ -102,6 +103,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
             tracing::info!("the host is shutting down; {}", sandboxes.pause_all().await);
         }
     }
+    node.discard_spares().await;
     tracing::info!("stopped; sandboxes and aenv-blockd keep running until `aenv-server reset`");
     // As abruptly as a crash, which the next start must handle anyway.
     std::process::exit(0)

@@ -102,9 +102,11 @@ impl Machine {
             Entry::Always => (node.wakes.acquire().await, node.memory.take()),
         };
         let (pass, allowance) = (node.pass_door().await?, allowance.on(&node.containment));
-        let site = Site::prepare(node, &init.sandbox_id, Some(origin), MemorySource::Snapshot(origin.memory))
-            .instrument(debug_span!(target: "stage", "site"))
-            .await?;
+        let mut site =
+            Site::prepare(node, &init.sandbox_id, Some(origin), MemorySource::Snapshot(origin.memory))
+                .instrument(debug_span!(target: "stage", "site"))
+                .await?;
+        let spare_link = site.link.take();
         let launch = async {
             let memory = site.devices.memory.clone().expect("memory was asked for");
             let MachineState { state, description } =
@@ -119,12 +121,13 @@ impl Machine {
                 known_drives: if init.mount_root.is_some() { 0 } else { drives.len() - origin.added.len() },
                 limits: allowance.of_vm(),
             };
-            let link = Link::open(
-                site.slot.namespace(),
-                node.uplink.clone(),
-                egress.clone(),
-                allowance.network_bytes,
-            );
+            let (rate, uplink) = (allowance.network_bytes, node.uplink.clone());
+            let link = async {
+                match spare_link {
+                    Some(link) => link.adapted(egress, rate).await,
+                    None => Link::open(site.slot.namespace(), uplink, egress.clone(), rate).await,
+                }
+            };
             let (vm, link) = tokio::join!(
                 node.vmm.restore(&site.slot, spec).instrument(debug_span!(target: "stage", "vmm")),
                 link.instrument(debug_span!(target: "stage", "network"))

@@ -17,6 +17,7 @@ mod record;
 mod recovery;
 mod shutdown;
 mod site;
+pub mod spares;
 mod template;
 mod traffic;
 mod watchdog;

@@ -42,6 +42,8 @@ pub struct Origin {
     pub memory: SnapshotId,
     /// Those whose root disks become further drives.
     pub added: Vec<SnapshotId>,
+    /// Whether other sandboxes may start from it too.
+    pub is_template: bool,
 }
 
 impl Origin {
@@ -50,6 +52,6 @@ impl Origin {
             Content::Full => snapshot,
             Content::DiskOnly => blank::find_or_make(node, shape).await?,
         };
-        Ok(Self { disks: snapshot, memory, added: Vec::new() })
+        Ok(Self { disks: snapshot, memory, added: Vec::new(), is_template: false })
     }
 }

@@ -1,8 +1,10 @@
 //! A VM's slot and devices, which are taken together and given back together.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_blockd_client::{Attach, Attached, MemorySource, OnFault};
+use aenv_network::Link;
 use aenv_registry_cache::describe;
 use aenv_vmm::Slot;
 
@@ -17,12 +19,14 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Site {
     pub owner: String,
     pub slot: Slot,
+    /// A spare slot comes with one.
+    pub link: Option<Link>,
     pub devices: Attached,
 }
 
 impl Site {
     pub async fn prepare(
-        node: &Node,
+        node: &Arc<Node>,
         name: &str,
         origin: Option<&Origin>,
         memory: MemorySource,
@@ -34,12 +38,20 @@ impl Site {
             more_disks: origin.map(|origin| origin.added.clone()).unwrap_or_default(),
             writable: true,
             memory: Some(memory),
+            is_template: origin.is_some_and(|origin| origin.is_template),
             on_fault: OnFault::Hold,
         };
-        let (error, slot) = match tokio::join!(node.blockd.attach(attach), node.slots.take()) {
-            (Ok(devices), Ok(slot)) => return Ok(Self { owner, slot, devices }),
-            (Err(error), slot) => (error.into(), slot.ok()),
-            (Ok(_), Err(error)) => (error.into(), None),
+        let slot = async {
+            match origin {
+                Some(_) => node.take_slot().await,
+                // A blank has no way out.
+                None => Ok((node.slots.take().await?, None)),
+            }
+        };
+        let (error, slot) = match tokio::join!(node.blockd.attach(attach), slot) {
+            (Ok(devices), Ok((slot, link))) => return Ok(Self { owner, slot, link, devices }),
+            (Err(error), slot) => (error.into(), slot.ok().map(|(slot, _)| slot)),
+            (Ok(_), Err(error)) => (error, None),
         };
         clear(node, &owner, slot).await;
         Err(error)
@@ -49,7 +61,7 @@ impl Site {
 /// Releases a slot, which kills what runs in it, and an owner's devices.
 ///
 /// The devices should go last, but a VMM that is waiting on one cannot end until it has gone.
-pub async fn clear(node: &Node, owner: &str, slot: Option<Slot>) {
+pub async fn clear(node: &Arc<Node>, owner: &str, slot: Option<Slot>) {
     let (released, wait_for_release) = tokio::sync::oneshot::channel::<()>();
     let release = async {
         if let Some(slot) = slot
@@ -66,4 +78,5 @@ pub async fn clear(node: &Node, owner: &str, slot: Option<Slot>) {
         }
     };
     tokio::join!(release, detach);
+    node.restock();
 }

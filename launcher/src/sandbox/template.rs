@@ -157,7 +157,7 @@ impl Sandboxes {
             terms,
             mark,
         };
-        Ok((spec, Origin { added, ..Origin::of(&self.node, id, content, shape).await? }))
+        Ok((spec, Origin { added, is_template: true, ..Origin::of(&self.node, id, content, shape).await? }))
     }
 }
 

@@ -17,7 +17,7 @@ use tracing::{Instrument, debug_span};
 
 use crate::console::Console;
 use crate::error::{Step, blocking};
-use crate::{Error, Exit, Limits, Result, Shape, Slot, VmHandle};
+use crate::{Error, Exit, Result, Slot, VmHandle};
 
 /// A request may have to wait for a drive, or write out all of a guest's memory.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -80,11 +80,10 @@ pub struct Process {
 
 impl Process {
     /// Starts a VMM in a slot. It shares nothing with the server: no environment, terminal or pipe.
-    pub async fn spawn(slot: &Slot, mut command: Command, shape: Shape, limits: Limits) -> Result<Self> {
+    pub async fn spawn(slot: &Slot, mut command: Command) -> Result<Self> {
         slot.confine(&mut command)?;
-        let (dir, limit) = (slot.dir.clone(), slot.limiter(shape, limits));
+        let dir = slot.dir.clone();
         blocking(move || {
-            limit()?;
             let (output, errors) = Console::create(&dir).step("make the VM's console")?;
             let console = Console::open(&dir).step("open the VM's console")?;
             command.stderr(errors).stdout(output);
@@ -138,6 +137,14 @@ impl Process {
         Ok(process)
     }
 
+    pub fn pidfd(&self) -> Arc<impl AsFd + use<>> {
+        self.pidfd.clone()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.pidfd.get_ref().wait_until(Instant::now()).is_ok()
+    }
+
     pub fn kill(&self) {
         self.pidfd.get_ref().kill();
     }
@@ -145,7 +152,7 @@ impl Process {
     pub fn memory_use(&self) -> u64 {
         let status = std::fs::read(format!("/proc/{}/status", self.handle.pid)).unwrap_or_default();
         // Checked after the read, since the ID of a process that has ended may be another's.
-        if self.pidfd.get_ref().wait_until(Instant::now()).is_ok() {
+        if self.has_ended() {
             return 0;
         }
         let kib = |line: &str| {

@@ -19,6 +19,11 @@ pub trait Vmm: Send + Sync {
     /// A saved VM can be restored only by a VMM whose identity is equal.
     fn identity(&self) -> &Identity;
 
+    /// Does ahead of time what it can of a boot or a restore in this slot. Neither needs it.
+    async fn prepare(&self, _slot: &Slot) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts a kernel, with placeholders for the root drive and four more. Returns a running VM.
     async fn boot(&self, slot: &Slot, spec: BootSpec) -> Result<Arc<dyn Vm>>;
 

@@ -9,9 +9,11 @@
 //! process, as with QEMU. That also spares KVM the logging of writes.
 
 mod api;
+mod furnish;
 mod jailer;
 
 use std::num::NonZeroU64;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -25,7 +27,8 @@ use serde::Serialize;
 use serde_json::json;
 use tracing::{Instrument, debug_span};
 
-use self::jailer::{Contents, Jailer};
+use self::furnish::Contents;
+use self::jailer::Jailer;
 use crate::error::blocking;
 use crate::jail::{Jail, STATE};
 use crate::machine::{self, DRIVES};
@@ -57,14 +60,30 @@ impl Firecracker {
         Ok(Self { jailer: Jailer::new(jailer, &firecracker)?, identity })
     }
 
-    async fn spawn(&self, slot: &Slot, contents: Contents, shape: Shape, limits: Limits) -> Result<Instance> {
+    /// Returns once it takes requests, by when it is in its jail.
+    async fn spawn(&self, slot: &Slot) -> Result<Process> {
         let (jailer, jail, base) = (self.jailer.clone(), self.jailer.jail(slot), slot.dir.clone());
-        let command = blocking(move || jailer.prepare(&base, &jail, contents)).await?;
-        Ok(Instance {
-            process: Process::spawn(slot, command, shape, limits).await?,
-            jail: self.jailer.jail(slot),
-            regions: None,
-        })
+        let process = Process::spawn(slot, blocking(move || jailer.prepare(&base, &jail)).await?).await?;
+        process.set_up(process.attend("the start", self.jailer.jail(slot).connect())).await?;
+        Ok(process)
+    }
+
+    async fn furnish(
+        &self,
+        slot: &Slot,
+        contents: Contents,
+        shape: Shape,
+        limits: Limits,
+    ) -> Result<Instance> {
+        let waiting = slot.waiting.lock().take();
+        let process = match waiting {
+            Some(process) => process,
+            None => self.spawn(slot).await?,
+        };
+        let (jail, pidfd, limit) = (self.jailer.jail(slot), process.pidfd(), slot.limiter(shape, limits));
+        let furnish = blocking(move || limit().and_then(|()| contents.put_in(&jail, pidfd.as_fd())));
+        process.set_up(furnish).instrument(debug_span!(target: "stage", "furnish")).await?;
+        Ok(Instance { process, jail: self.jailer.jail(slot), regions: None })
     }
 }
 
@@ -72,6 +91,12 @@ impl Firecracker {
 impl Vmm for Firecracker {
     fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    async fn prepare(&self, slot: &Slot) -> Result<()> {
+        let process = self.spawn(slot).await?;
+        *slot.waiting.lock() = Some(process);
+        Ok(())
     }
 
     /// A booted guest's memory is anonymous, and so as zero as the memory file, which is not needed.
@@ -82,7 +107,7 @@ impl Vmm for Firecracker {
             copied: vec![(KERNEL, spec.kernel), (INITRAMFS, spec.initramfs)],
             shared: vec![(SINK, spec.memory_sink)],
         };
-        let vm = self.spawn(slot, contents, spec.shape, Limits::default()).await?;
+        let vm = self.furnish(slot, contents, spec.shape, Limits::default()).await?;
         vm.process.set_up(vm.boot(spec.shape)).await?;
         Ok(Arc::new(vm))
     }
@@ -96,7 +121,7 @@ impl Vmm for Firecracker {
             copied: Vec::new(),
             shared: [(MEMORY, spec.memory_file.clone())].into_iter().chain(drives).collect(),
         };
-        let mut vm = self.spawn(slot, contents, spec.shape, spec.limits).await?;
+        let mut vm = self.furnish(slot, contents, spec.shape, spec.limits).await?;
         vm.process
             .set_up(vm.load(real, spec.known_drives, spec.limits))
             .instrument(debug_span!(target: "stage", "load"))

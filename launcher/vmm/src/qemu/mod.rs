@@ -53,14 +53,14 @@ impl Vmm for Qemu {
 
     async fn boot(&self, slot: &Slot, spec: BootSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
-        let (memory_file, shape) = (spec.memory_file.clone(), spec.shape);
+        let (memory_file, limit) = (spec.memory_file.clone(), slot.limiter(spec.shape, Limits::default()));
         let command = blocking(move || {
+            limit()?;
             jail.create(&DRIVES, None)?;
             let start = Start::Boot { kernel: &spec.kernel, initramfs: &spec.initramfs };
             launcher.command(&jail, spec.shape, &spec.memory_file, start).step("make QEMU's arguments")
         });
-        let mut vm =
-            Instance::new(slot, Process::spawn(slot, command.await?, shape, Limits::default()).await?);
+        let mut vm = Instance::new(slot, Process::spawn(slot, command.await?).await?);
         vm.process.set_up(vm.resume()).await?;
         vm.regions = vm.process.set_up(regions::record(slot, vm.process.handle.pid, memory_file)).await?;
         Ok(Arc::new(vm))
@@ -68,8 +68,9 @@ impl Vmm for Qemu {
 
     async fn restore(&self, slot: &Slot, spec: RestoreSpec) -> Result<Arc<dyn Vm>> {
         let (launcher, jail) = (self.launcher.clone(), Jail::of(slot, JAIL));
-        let (memory_file, shape, limits) = (spec.memory_file.clone(), spec.shape, spec.limits);
+        let (memory_file, limit) = (spec.memory_file.clone(), slot.limiter(spec.shape, spec.limits));
         let (command, uri, new_drives) = blocking(move || {
+            limit()?;
             jail.create(&DRIVES[spec.drives.len()..], Some(&spec.state))?;
             let mut new_drives = Vec::new();
             for (name, path) in DRIVES.into_iter().zip(&spec.drives).skip(spec.known_drives) {
@@ -80,14 +81,14 @@ impl Vmm for Qemu {
                 &jail,
                 spec.shape,
                 &spec.memory_file,
-                Start::Restore { drives: &spec.drives, limits },
+                Start::Restore { drives: &spec.drives, limits: spec.limits },
             );
             let mut command = command.step("make QEMU's arguments")?;
             let uri = launcher.offer_state(&jail, &mut command).step("open the VM's state")?;
             Ok((command, uri, new_drives))
         })
         .await?;
-        let mut vm = Instance::new(slot, Process::spawn(slot, command, shape, limits).await?);
+        let mut vm = Instance::new(slot, Process::spawn(slot, command).await?);
         *vm.new_drives.lock() = new_drives;
         vm.process
             .set_up(vm.process.attend("migrate-incoming", vm.load(&uri)))

@@ -25,15 +25,13 @@ use parking_lot::Mutex;
 
 use self::cgroup::Cgroup;
 use crate::error::{Step, blocking, or_absent};
+use crate::process::Process;
 use crate::{Error, Guest, Limits, Result, Shape};
 
 const SLOTS_PER_POOL: u32 = 1 << 16;
 
 /// Above the IDs that accounts, subordinate ranges and systemd's containers are given.
 const FIRST_UID: u32 = 0x7000_0000;
-
-/// Released slots that are kept ready for use.
-const MAX_SPARES: usize = 16;
 
 /// The slots of one node. Cheap to clone. Only one server at a time may use a folder.
 #[derive(Clone)]
@@ -48,11 +46,10 @@ struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// Every slot that exists: taken, spare or inherited.
+    /// Every slot that exists: taken or inherited.
     existing: BTreeSet<u32>,
     /// Left by an earlier server, and not yet adopted.
     inherited: BTreeSet<u32>,
-    spares: Vec<Slot>,
 }
 
 /// Room for one VM. Give it back with [`SlotPool::release`]; dropping it leaves its VM running.
@@ -64,6 +61,8 @@ pub struct Slot {
     cgroup: Cgroup,
     namespace: Arc<Namespace>,
     guest: Guest,
+    /// A VMM that was started ahead of its VM.
+    pub(crate) waiting: Mutex<Option<Process>>,
 }
 
 impl Slot {
@@ -78,6 +77,11 @@ impl Slot {
 
     pub fn namespace(&self) -> Arc<Namespace> {
         self.namespace.clone()
+    }
+
+    /// False if a VMM that was started ahead in it has died. A jail cannot be used twice.
+    pub fn is_usable(&self) -> bool {
+        self.waiting.lock().as_ref().is_none_or(|process| !process.has_ended())
     }
 
     /// What it returns blocks.
@@ -138,9 +142,6 @@ impl SlotPool {
     pub async fn take(&self) -> Result<Slot> {
         let index = {
             let mut state = self.0.state.lock();
-            if let Some(slot) = state.spares.pop() {
-                return Ok(slot);
-            }
             let free = (0..SLOTS_PER_POOL).find(|index| !state.existing.contains(index));
             let index = free.ok_or(Error::NoFreeSlot(SLOTS_PER_POOL))?;
             state.existing.insert(index);
@@ -155,19 +156,7 @@ impl SlotPool {
     pub async fn release(&self, slot: Slot) -> Result<()> {
         slot.guest.close();
         let pool = self.0.clone();
-        blocking(move || {
-            let index = slot.index;
-            if pool.state.lock().spares.len() >= MAX_SPARES {
-                return pool.destroy(index);
-            }
-            pool.empty(index)?;
-            match pool.make(index) {
-                Ok(spare) => pool.state.lock().spares.push(spare),
-                Err(_) => pool.destroy(index)?,
-            }
-            Ok(())
-        })
-        .await
+        blocking(move || pool.destroy(slot.index)).await
     }
 
     /// Takes back a slot that an earlier server left. Fails with [`Error::Gone`] if nothing runs in it.
@@ -211,7 +200,7 @@ impl Pool {
             let entries = fs::read_dir(folder).step(format_args!("list {}", folder.display()))?.flatten();
             inherited.extend(entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()));
         }
-        let state = State { existing: inherited.clone(), inherited, spares: Vec::new() };
+        let state = State { existing: inherited.clone(), inherited };
         Ok(Self { dir, number, state: state.into() })
     }
 
@@ -237,6 +226,7 @@ impl Pool {
             cgroup: self.cgroup(index),
             namespace,
             guest,
+            waiting: Mutex::default(),
         }
     }
 
@@ -247,13 +237,9 @@ impl Pool {
     }
 
     /// Removing the cgroup also stops a VMM that is only now being spawned from entering the slot.
-    fn empty(&self, index: u32) -> Result<()> {
-        self.cgroup(index).destroy().step("end the slot's VM")?;
-        or_absent(fs::remove_dir_all(self.slot_dir(index))).step("remove the slot's folder")
-    }
-
     fn destroy(&self, index: u32) -> Result<()> {
-        self.empty(index)?;
+        self.cgroup(index).destroy().step("end the slot's VM")?;
+        or_absent(fs::remove_dir_all(self.slot_dir(index))).step("remove the slot's folder")?;
         self.state.lock().existing.remove(&index);
         Ok(())
     }
