@@ -13,8 +13,8 @@ use crate::attachment::{Attachment, Disk, Memory, MemoryFile};
 use crate::daemon::Daemon;
 use crate::device::{Device, Role, User, Users};
 use crate::error::{Error, Result};
-use crate::folder;
 use crate::stalls::{Account, PageFaults};
+use crate::{changes, folder};
 
 /// A disk or a memory, ready to be served.
 struct Opened {
@@ -102,6 +102,7 @@ impl Daemon {
             }),
         };
         self.attachments.lock().insert(attachment.owner.clone(), Arc::new(attachment));
+        changes::note();
         Ok(attached)
     }
 
@@ -137,6 +138,7 @@ impl Daemon {
         *recorded = None;
         drop(recorded);
         self.attachments.lock().remove(owner);
+        changes::note();
         for disk in attachment.disks.iter().filter(|disk| disk.ublk.is_some() && attachment.memory.is_some())
         {
             self.ublk.restock(disk.device.volume.size());

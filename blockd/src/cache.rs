@@ -12,6 +12,7 @@ use aenv_registry_cache::{Cache, CacheStats, Stack, describe};
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 
+use crate::changes::Sweep;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
 
@@ -135,7 +136,11 @@ impl Daemon {
     /// Keeps the records that the next daemon would need in order to serve.
     pub async fn keep_records(self: Arc<Self>) {
         let (mut kept, mut failing) = (None, false);
+        let mut sweep = Sweep::default();
         loop {
+            while !sweep.is_due() && !failing {
+                tokio::time::sleep(KEEP_INTERVAL).await;
+            }
             let (mut layers, mut unopened) = (HashMap::new(), HashSet::new());
             for stack in self.stacks_in_use() {
                 match stack.is_open() {

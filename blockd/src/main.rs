@@ -12,6 +12,7 @@ mod attach;
 mod attachment;
 mod cache;
 mod capture;
+mod changes;
 mod cooling;
 mod daemon;
 mod device;

@@ -24,6 +24,7 @@ use serde::de::DeserializeOwned;
 
 use crate::attachment::{ATTACHMENT, Attachment, AttachmentRecord, DeviceRecord, Disk, Memory, MemoryFile};
 use crate::capture::{CAPTURE, CaptureRecord, Captured};
+use crate::changes::Change;
 use crate::daemon::{Daemon, FrontEnd};
 use crate::device::{Device, Role, User, Users};
 use crate::error::{Error, Result};
@@ -144,6 +145,7 @@ fn is_lost(error: &Error) -> bool {
 impl Daemon {
     /// Whatever fails here is tried again by each request that needs it.
     async fn open_stored_layers(self: Arc<Self>) {
+        let _change = Change::begin();
         let opens: Vec<_> =
             self.stacks_in_use().into_iter().map(|it| async move { drop(it.open().await) }).collect();
         stream::iter(opens).buffer_unordered(CONCURRENT_RECOVERIES).collect().await

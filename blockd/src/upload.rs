@@ -10,6 +10,7 @@ use aenv_snapshotter::{Content, DiskBlocks};
 use futures::FutureExt;
 
 use crate::capture::{Captured, Label};
+use crate::changes::Change;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result, blocking};
 use crate::folder;
@@ -72,7 +73,7 @@ impl Daemon {
     }
 
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
-        let id = captured.label.id;
+        let (id, _change) = (captured.label.id, Change::begin());
         let (daemon, to_sync) = (self.clone(), captured.clone());
         // Beside the upload, since one mostly waits for the disk and the other mostly computes.
         let syncing = tokio::task::spawn_blocking(move || {

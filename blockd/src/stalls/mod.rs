@@ -95,6 +95,7 @@ impl Daemon {
         let Some(attachment) = self.attachment(owner) else { return Duration::ZERO };
         let mut summed = attachment.user.account.summed.lock();
         summed.process = process.or(summed.process);
+        crate::changes::note();
         let counts = |pid| summed.process.is_none_or(|own| own == pid);
         Duration::from_micros(attachment.stalled_until(&summed, counts, now()))
     }

@@ -12,6 +12,7 @@ use aenv_registry_cache::format::Format;
 use serde::{Deserialize, Serialize};
 
 use super::{Account, Micros, PageFaults, Summed, covered, now};
+use crate::changes::Sweep;
 use crate::daemon::Daemon;
 use crate::error::blocking;
 use crate::folder::{self, Folder};
@@ -70,14 +71,15 @@ impl Inherited {
 impl Daemon {
     /// Returns once the daemon is ending, and the times have been saved a last time.
     pub async fn keep_stall_times(self: Arc<Self>) {
-        let mut saved = None;
+        let (mut saved, mut sweep) = (None, Sweep::default());
         for round in (1..=SAVES_PER_SUM).cycle() {
             let (is_last, daemon) = (self.ending.is_cancelled(), self.clone());
+            let may_differ = sweep.is_due() || round == SAVES_PER_SUM;
             let save = move || {
                 if round == SAVES_PER_SUM {
                     daemon.sum_up_stalls();
                 }
-                Ok(daemon.save_stalls(saved))
+                Ok(daemon.save_stalls(saved, may_differ))
             };
             saved = blocking(save).await.ok().flatten();
             if is_last {
@@ -88,21 +90,23 @@ impl Daemon {
     }
 
     /// Takes and returns what the file is known to hold. A failure costs only precision, so it is not reported.
-    fn save_stalls(&self, saved: Option<Record>) -> Option<Record> {
-        let (path, record) = (self.folder.stalls(), self.stall_record());
-        if saved.as_ref() != Some(&record) {
-            let is_saved = match record.owners.is_empty() {
-                true => folder::remove(&path).is_ok(),
-                false => STALLS.write_file(&path, &record).is_ok(),
+    fn save_stalls(&self, saved: Option<Record>, may_differ: bool) -> Option<Record> {
+        let path = self.folder.stalls();
+        let record = (may_differ || saved.is_none()).then(|| self.stall_record());
+        let mut is_behind = false;
+        if let Some(record) = record.filter(|record| saved.as_ref() != Some(record)) {
+            is_behind = match record.owners.is_empty() {
+                true => folder::remove(&path).is_err(),
+                false => STALLS.write_file(&path, &record).is_err(),
             };
-            if is_saved {
+            if !is_behind {
                 return Some(record);
             }
         }
-        if !record.owners.is_empty() {
+        if is_behind || saved.as_ref().is_some_and(|saved| !saved.owners.is_empty()) {
             File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).ok()?;
         }
-        saved
+        saved.filter(|_| !is_behind)
     }
 
     fn stall_record(&self) -> Record {

@@ -8,6 +8,8 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
 
+use crate::changes::Change;
+
 /// Past this, the oldest are joined. That keeps their sum, and blurs only how they overlap another timeline's.
 const MAX_SPANS: usize = 1024;
 
@@ -31,11 +33,14 @@ struct State {
 }
 
 /// A request that is waiting, until this is dropped.
-pub struct Wait(Arc<Timeline>);
+pub struct Wait {
+    timeline: Arc<Timeline>,
+    _change: Change,
+}
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        let mut state = self.0.0.lock();
+        let mut state = self.timeline.0.lock();
         state.waiting -= 1;
         if state.waiting == 0 {
             let span = state.since..now();
@@ -50,7 +55,7 @@ impl Timeline {
         state.since = if state.waiting == 0 { since } else { state.since.min(since) };
         state.waiting += 1;
         drop(state);
-        Wait(self)
+        Wait { timeline: self, _change: Change::begin() }
     }
 
     /// It must not end before any other.
