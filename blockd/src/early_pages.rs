@@ -1,7 +1,7 @@
 //! Which pages of its memory a restored guest wants first.
 //!
 //! Each capture has a memory file of its own, which the host has never cached. So a resumed guest would wait for
-//! blockd some three hundred times, one after the other, before it answered its first command. It needs much the
+//! blockd some four hundred times, one after the other, before it answered its first command. It needs much the
 //! same pages as it did the last time, and those are read into the host's cache together while its VMM starts.
 
 use std::ops::Range;
@@ -9,9 +9,9 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 
-/// Of one file's reads. A shell's first command needs nearly all of this.
-const MOST_NOTED: u64 = 12 << 20;
-const MOST_PIECES: usize = (20 << 20) / PIECE as usize;
+/// Of one file's reads. A shell's first command needs nearly all of this, since its pages are scattered.
+const MOST_NOTED: u64 = 28 << 20;
+const MOST_PIECES: usize = (40 << 20) / PIECE as usize;
 const PIECE: u64 = 32 << 10;
 /// The kernel reads no more than this for one piece of advice.
 const LONGEST_RUN: u64 = 128 << 10;
@@ -101,7 +101,7 @@ mod tests {
             match generation {
                 0 => assert_eq!((old, new), (MOST_NOTED - absent, 0)),
                 1 => assert_eq!(new, 200 * PIECE),
-                29 => assert!(old < 1 << 20 && new > 140 * PIECE, "{old} {new}"),
+                29 => assert!(old < 2 << 20 && new > 140 * PIECE, "{old} {new}"),
                 _ => {}
             }
             runs.into_iter().for_each(|run| next.note(run));
