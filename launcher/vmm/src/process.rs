@@ -131,7 +131,11 @@ impl Process {
             };
             if ended.is_ok() {
                 let status = pidfd.get_ref().reap().filter(|_| !has_halted);
-                sender.send_replace(Some(console.finish(status)));
+                let exit = console.finish(status);
+                if status.is_some_and(|status| status.success()) && exit.last_words.is_none() {
+                    tracing::warn!(pid = handle.pid, "with no word from its guest, {exit}");
+                }
+                sender.send_replace(Some(exit));
             }
         });
         Ok(process)
