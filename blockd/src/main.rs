@@ -48,7 +48,7 @@ const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves aenv's disks and guest memory, in the foreground. aenv-server starts it when none runs.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "aenv-blockd", version)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -90,6 +90,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         }
         Some(Command::Reset) => reset(&settings).await,
         None => {
+            aenv_blockd_client::unit::take_over(&settings).await.context("cannot record its unit")?;
             if Client::without_starting(&settings).status().await.is_ok() {
                 bail!("another one already serves {}", settings.home.root().display());
             }
@@ -121,6 +122,7 @@ async fn reset(settings: &Settings) -> anyhow::Result<()> {
     if !settings.home.blockd().exists() {
         return Ok(());
     }
+    aenv_blockd_client::unit::forget(&settings.home).context("cannot forget its unit")?;
     // If one runs and ignores this, taking the lock fails and says so.
     let _ = Client::without_starting(settings).exit().await;
     let folder = Folder::lock(&settings.home).await?;

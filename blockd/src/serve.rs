@@ -27,6 +27,7 @@ pub async fn run(daemon: Arc<Daemon>) -> io::Result<()> {
     let path = SocketPath::new(daemon.folder.path(), protocol::SOCKET)?;
     path.clear()?;
     let listener = UnixListener::bind(&path)?;
+    aenv_settings::announce_ready();
     loop {
         match listener.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(answer(daemon.clone(), stream))),

@@ -52,6 +52,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print the `export` lines that lead E2B's SDKs and `aenv` to this server
+    Env,
     /// Pause every sandbox, wait until that is safe, and then do as `reset` does
     Shutdown,
     /// End every VM, device, mount and daemon of this home. Images and paused sandboxes stay
@@ -79,6 +81,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Some(Command::Setup(options)) => commands::setup::run(&settings, &server, &options).await,
         Some(Command::Doctor { json }) => commands::doctor::run(&settings, &server, json).await,
         Some(Command::Shutdown) => commands::shutdown::run(&settings, &server).await,
+        Some(Command::Env) => commands::env::run(&settings, &server, cli.dev),
         Some(Command::Reset) => commands::reset::run(&settings).await,
     }
 }

@@ -7,6 +7,7 @@ mod containment;
 mod duration;
 mod file;
 mod home;
+mod readiness;
 mod serving;
 
 use std::io::{self, IsTerminal};
@@ -29,6 +30,7 @@ pub use cluster::{
 pub use containment::{Containment, LEAST_OPERATIONS, LEAST_RATE, MOST_RATE};
 pub use duration::parse_duration;
 pub use home::{Home, SocketPath};
+pub use readiness::announce_ready;
 pub use serving::{NamedSize, Serving, TimeoutChoice, Tls, UplinkChoice};
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
@@ -271,7 +273,7 @@ pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
     if path.is_file() {
         return Ok(path);
     }
-    let message = format!("{} is missing; `make` builds all of aenv's programs", path.display());
+    let message = format!("{} is missing; all of aenv's programs must be in one folder", path.display());
     Err(io::Error::new(io::ErrorKind::NotFound, message))
 }
 

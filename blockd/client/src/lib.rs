@@ -6,6 +6,7 @@
 pub mod cache;
 mod image;
 pub mod protocol;
+pub mod unit;
 
 use std::fs::{self, File};
 use std::io;
@@ -197,9 +198,28 @@ impl Client {
         })
     }
 
+    /// `None` if systemd does not start it.
+    async fn start_unit(&self) -> Result<Option<UnixStream>, Error> {
+        let attempts = async {
+            // For a moment, systemd takes a daemon that was killed for one that runs.
+            while unit::start(&self.settings.home).await {
+                if let Some(stream) = self.try_connect().await? {
+                    return Ok(Some(stream));
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Ok(None)
+        };
+        let late = |_| Err(Error::Start("its unit does not come up; see `journalctl -u aenv-blockd`".into()));
+        tokio::time::timeout(START_TIMEOUT, attempts).await.unwrap_or_else(late)
+    }
+
     async fn start(&self) -> Result<UnixStream, Error> {
         if !nix::unistd::geteuid().is_root() {
             return Err(Error::NotPermitted(self.settings.home.root().into()));
+        }
+        if let Some(stream) = self.start_unit().await? {
+            return Ok(stream);
         }
         let log_path = self.settings.home.blockd().join("log");
         let spawn = || {

@@ -23,7 +23,7 @@ pub enum Error {
     #[error("Debian's packages are not laid out as expected: {0}")]
     Package(String),
 
-    #[error("{} cannot be the guest's init: {reason}; build it with `make`", path.display())]
+    #[error("{} cannot be the guest's init: {reason}; install aenv again, or build it with `make`", path.display())]
     UnfitInit { path: PathBuf, reason: &'static str },
 
     #[error("cannot download {url}; try again, or put `firecracker` and `jailer` on PATH")]

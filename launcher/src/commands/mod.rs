@@ -1,6 +1,7 @@
 //! What `aenv-server` can be asked to do.
 
 pub mod doctor;
+pub mod env;
 mod lock;
 pub mod reset;
 pub mod serve;

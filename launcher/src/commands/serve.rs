@@ -89,6 +89,7 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     }));
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tracing::info!("listening on http://{address}");
+    aenv_settings::announce_ready();
     let secure = OptionFuture::from(tls.map(|listener| {
         axum::serve(listener, router.clone().layer(axum::Extension(api::OverTls))).into_future()
     }));
