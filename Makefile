@@ -61,7 +61,7 @@ test: needs-test assets $(VENV)/tests.installed
 	scripts/install-clients target/clients
 	$(CARGO) test --workspace
 	$(CARGO) test --workspace --tests --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(AS_ROOT)"]' -- --ignored
-	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(SEVERAL_AT_ONCE) -m 'not long and not harness' $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/target/tools/bin:$$PATH" $(AS_ROOT) $(PYTEST) $(SEVERAL_AT_ONCE) -m 'not long and not harness and not install' $(PYTEST_FLAGS)
 
 test-long: needs-test assets $(VENV)/tests.installed
 	scripts/install-minio target/tools
@@ -158,6 +158,7 @@ lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	$(VENV)/bin/ruff check --extend-exclude target
 	$(VENV)/bin/ruff format --check --exclude target
 	$(VENV)/bin/mypy --strict --exclude '(^|/)(tests|target)/' .
+	scripts/lint-typescript target/typescript
 	shellcheck $(SHELL_SCRIPTS)
 
 include deploy/deploy.mk fuzz/fuzz.mk

@@ -1,7 +1,7 @@
 # A key that is commented out has no default. docs/kubernetes.md has an example.
 
 image:
-  # Required. No image is published; docs/kubernetes.md says what yours must hold.
+  # Required. No image is published; deploy/docker/Dockerfile builds one.
   # repository:
   # By default the chart's appVersion.
   tag: ""
