@@ -66,9 +66,10 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::init_logging("info,object_store=warn,aws_config=warn");
     aenv_settings::share_files_with_group();
-    match run(Cli::parse()).await {
+    match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("aenv-blockd: {error:#}");

@@ -60,7 +60,7 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::init_logging("info,object_store=warn,aws_config=error");
     aenv_settings::share_files_with_group();
     match run(cli).await {

@@ -40,7 +40,7 @@ struct Cli {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::init_logging("info");
     match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,

@@ -15,7 +15,7 @@ struct Cli {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::init_logging("info,object_store=warn,aws_config=error");
     aenv_settings::share_files_with_group();
     let run = async {

@@ -222,7 +222,7 @@ struct Lifetime {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = aenv_manual::parse();
     let failure = match cli.command {
         Command::Exec { .. } | Command::Connect { .. } | Command::Start { detach: false, .. } => {
             ExitCode::from(FAILED_TO_RUN)
@@ -310,9 +310,7 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
             forward::run(&api()?, &id, address, &ports, json).await?
         }
         Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
-            io::stdout().write_all(&script)?
+            io::stdout().write_all(&aenv_manual::completions(Cli::command(), shell))?
         }
         Command::Exec { words } => {
             let api = api()?;

@@ -85,7 +85,7 @@ struct Fetch {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = aenv_manual::parse();
     aenv_storage_tools::run_as_is("aenv-cache", cli.common.json, run(cli)).await
 }
 

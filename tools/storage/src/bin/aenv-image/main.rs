@@ -81,7 +81,7 @@ enum Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     allocator::return_large_buffers();
-    let Cli { command, common } = Cli::parse();
+    let Cli { command, common } = aenv_manual::parse();
     let json = common.json;
     let run = async |settings| match command {
         Command::Import(arguments) => import::run(&settings, arguments).await,
