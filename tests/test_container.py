@@ -65,11 +65,10 @@ class Container:
         self.folder, self.network, self.process = folder, network, None
         self.runc, self.name = ["runc", "--root", folder / "runc"], f"aenv-test-{os.getpid()}"
         spec = json.loads((bundle / "config.json").read_text())
-        every = "CAP_" + ",CAP_".join(output("setpriv", "--list-caps").upper().split())
+        own = re.search(r"bounding set: (\S+)", output("setpriv", "--dump"))[1]
+        every = [f"CAP_{name.upper()}" for name in own.split(",")]
         spec["process"] |= {"terminal": False, "noNewPrivileges": False, "rlimits": []}
-        spec["process"]["capabilities"] = dict.fromkeys(
-            ["bounding", "effective", "permitted"], every.split(",")
-        )
+        spec["process"]["capabilities"] = dict.fromkeys(["bounding", "effective", "permitted"], every)
         spec["process"]["env"] += [f"{name}={value}" for name, value in variables.items()]
         spec["root"] = {"path": str(bundle / "rootfs")}
         apart = ["pid", "mount", "ipc", "uts", "cgroup"]

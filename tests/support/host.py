@@ -51,11 +51,14 @@ class Host:
         shown |= {ASSETS / item: f"/var/cache/aenv/{item}" for item in ["kernel-v1", "base-v1"]}
         if (modules := Path("/lib/modules") / os.uname().release).exists():
             shown[modules.resolve()] = f"/usr{modules}"
+        # Only systemd joins, since a cgroup in which a process stays cannot hand its controllers down.
         join = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', self.cgroup / "cgroup.procs"]
-        apart = ["unshare", "--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup", "--fork", "--kill-child"]
+        apart = ["unshare", "--mount", "--pid", "--net", "--uts", "--ipc", "--fork", "--kill-child"]
         boot = [ROOT / "tests/programs/boot-host", BASE.resolve(), self.folder]
         boot += [it for pair in shown.items() for it in pair]
-        self.machine = subprocess.Popen([*join, *apart, *boot], stdin=subprocess.DEVNULL)
+        self.machine = subprocess.Popen(
+            [*apart, *join, "unshare", "--cgroup", *boot], stdin=subprocess.DEVNULL
+        )
 
         def has_systemd():
             assert self.machine.poll() is None, (self.folder / "console").read_text()
