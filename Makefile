@@ -161,6 +161,7 @@ lint: needs-lint $(VENV)/tests.installed $(VENV)/scripts.installed
 	shellcheck $(SHELL_SCRIPTS)
 
 include deploy/deploy.mk fuzz/fuzz.mk
+include docs/docs.mk
 
 needs-%:
 	@scripts/install-packages $*

@@ -31,7 +31,7 @@ def test_each_vmm_is_jailed_and_limited_through_forks_and_pauses(node, host):
         assert int(status["CapEff"], 16) == 0 and not Path(f"/proc/{vmm}/root/etc").exists()
         assert "seccomp" not in Path(f"/proc/{vmm}/cmdline").read_text(), "Firecracker's own filters stay on"
         assert status["Seccomp"] == "2" or "qemu" not in status["Name"]
-        if host["limits"]:
+        if host["cgroups"]:
             assert cgroup_value(vmm, "cpu", "cpu.cfs_quota_us", "cpu.max") == 150_000
             assert cgroup_value(vmm, "memory", "memory.limit_in_bytes", "memory.max") == 1360 * MIB
     assert len(users) == 2 and "0" not in users

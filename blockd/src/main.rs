@@ -20,6 +20,7 @@ mod error;
 mod folder;
 mod fuse;
 mod membership;
+mod metrics;
 mod recovery;
 mod serve;
 mod sharing;
@@ -37,7 +38,6 @@ use aenv_blockd_client::Client;
 use aenv_settings::{Settings, SettingsArgs};
 use anyhow::{Context, bail};
 use clap::{Parser, Subcommand};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::daemon::{Daemon, FrontEnd};
@@ -67,7 +67,6 @@ enum Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let cli: Cli = aenv_manual::parse();
-    aenv_settings::init_logging("info,object_store=warn,aws_config=warn");
     aenv_settings::share_files_with_group();
     match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
@@ -80,6 +79,7 @@ async fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let settings = cli.settings.resolve()?;
+    aenv_telemetry::init_logging("info,object_store=warn,aws_config=warn", settings.log_format);
     if !nix::unistd::geteuid().is_root() {
         bail!("serving devices needs root; run it with sudo");
     }
@@ -95,8 +95,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
                 bail!("another one already serves {}", settings.home.root().display());
             }
             // Each delta, device and cache segment is an open file.
-            let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-            setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+            aenv_transport::allow_most_files()?;
             let folder = Folder::lock(&settings.home).await?;
             let daemon = recovery::start(settings, folder).await?;
             serve_until_ended(daemon).await

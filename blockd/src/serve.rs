@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 
 use crate::cache::Tally;
 use crate::daemon::Daemon;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, blocking};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const GIVE_WAY_ATTEMPTS: usize = 3;
@@ -127,6 +127,10 @@ async fn perform(daemon: &Arc<Daemon>, request: Request, writer: &mut WriteHalf<
         Request::AwaitFaults { known } => reply(daemon.await_faults(&known).await),
         Request::Stalled { owner, process } => reply(daemon.stalled(&owner, process)),
         Request::Status => reply(daemon.status()),
+        Request::Metrics => {
+            let daemon = daemon.clone();
+            reply(blocking(move || Ok(daemon.metrics())).await?)
+        }
         Request::Confirm => reply(daemon.confirm().await?),
         Request::AwaitLife { known } if known == daemon.life => std::future::pending().await,
         Request::AwaitLife { .. } => reply(()),

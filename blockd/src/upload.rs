@@ -11,7 +11,7 @@ use aenv_snapshotter::{Content, DiskBlocks};
 use crate::capture::{Captured, Label};
 use crate::daemon::Daemon;
 use crate::error::{Error, Result, blocking};
-use crate::folder;
+use crate::{folder, metrics};
 
 /// Time for the resume or the forks that often follow a capture to have the CPU, or to release it.
 const UPLOAD_DELAY: Duration = Duration::from_secs(2);
@@ -72,6 +72,7 @@ impl Daemon {
 
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
         let id = captured.label.id;
+        let waiting = metrics::Wait::begin(id);
         let (daemon, to_sync) = (self.clone(), captured.clone());
         if let Err(error) = blocking(move || daemon.sync(&to_sync)).await
             && !captured.released.is_cancelled()
@@ -87,6 +88,9 @@ impl Daemon {
                 break;
             }
             let outcome = self.upload(captured).await.map_err(Refusal::from);
+            if !captured.released.is_cancelled() {
+                waiting.count_attempt(outcome.is_ok());
+            }
             captured.outcome.send_replace(Some(outcome.clone()));
             let Err(error) = outcome else { break };
             tracing::warn!(%id, %error, "a snapshot is not durable yet");

@@ -17,7 +17,9 @@ mod imports;
 mod key;
 mod ledger;
 mod memory;
+mod metrics;
 mod node;
+mod pvm;
 mod records;
 mod sandbox;
 mod uplink;
@@ -46,7 +48,7 @@ struct Cli {
 enum Command {
     /// Prepare this host and the home, the `base` template included. Safe to repeat
     Setup(commands::setup::Options),
-    /// Say what works here, and why not
+    /// Check this host and the store, and print the commands that mend what is wrong
     Doctor {
         /// Print JSON
         #[arg(long)]
@@ -61,7 +63,6 @@ enum Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let cli: Cli = aenv_manual::parse();
-    aenv_settings::init_logging("info,object_store=warn,aws_config=error");
     aenv_settings::share_files_with_group();
     match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
@@ -74,6 +75,7 @@ async fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let (settings, server) = (cli.settings.resolve()?, cli.server.resolve(&cli.settings)?);
+    aenv_telemetry::init_logging("info,object_store=warn,aws_config=error", settings.log_format);
     match cli.command {
         None => commands::serve::run(&settings, &server, cli.dev).await,
         Some(Command::Setup(options)) => commands::setup::run(&settings, &server, &options).await,

@@ -7,7 +7,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::serving::list;
-use crate::{SettingsError, Tls, file, first_given, parse_address, parse_duration};
+use crate::{
+    LogFormat, SettingsError, Tls, file, first_given, invalid, optional_address, parse_address,
+    parse_duration, path,
+};
 
 const LEAST_SECRET: usize = 16;
 const DEFAULT_PREFIX: &str = "/aenv";
@@ -94,6 +97,12 @@ pub struct GatewayArgs {
     /// Where clients reach it [default: 127.0.0.1:8080]
     #[arg(long, env = "AENV_GATEWAY_ADDR", value_name = "HOST:PORT")]
     gateway_addr: Option<String>,
+    /// Serve its metrics here, with no key [default: nowhere]
+    #[arg(long, env = "AENV_GATEWAY_METRICS_ADDR", value_name = "HOST:PORT")]
+    gateway_metrics_addr: Option<String>,
+    /// How it writes its logs [default: text]
+    #[arg(long, env = "AENV_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
     /// Also serve everything here, over TLS
     #[arg(long, env = "AENV_TLS_ADDR", value_name = "HOST:PORT")]
     tls_addr: Option<String>,
@@ -115,6 +124,12 @@ pub struct SchedulerArgs {
     /// Where gateways and nodes reach it [default: 0.0.0.0:9090]
     #[arg(long, env = "AENV_SCHEDULER_ADDR", value_name = "HOST:PORT")]
     scheduler_addr: Option<String>,
+    /// Serve its metrics here, with no key [default: nowhere]
+    #[arg(long, env = "AENV_SCHEDULER_METRICS_ADDR", value_name = "HOST:PORT")]
+    scheduler_metrics_addr: Option<String>,
+    /// How it writes its logs [default: text]
+    #[arg(long, env = "AENV_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
     /// The nodes' store: s3://bucket/prefix, or file:///dir
     #[arg(long, env = "AENV_STORE", value_name = "URL")]
     store: Option<String>,
@@ -178,12 +193,16 @@ pub struct Membership {
 pub struct GatewaySettings {
     pub cluster: Cluster,
     pub address: SocketAddr,
+    pub metrics_addr: Option<SocketAddr>,
+    pub log_format: LogFormat,
     pub tls: Option<Tls>,
 }
 
 pub struct SchedulerSettings {
     pub cluster: Cluster,
     pub address: SocketAddr,
+    pub metrics_addr: Option<SocketAddr>,
+    pub log_format: LogFormat,
     pub store: String,
     pub give_up_after: Duration,
 }
@@ -289,7 +308,9 @@ impl GatewayArgs {
             _ => return Err(invalid("tls-addr", "TLS needs all of it, --tls-cert and --tls-key")),
         };
         let address = address(&self.gateway_addr, file.gateway_addr, &format!("127.0.0.1:{GATEWAY_PORT}"))?;
-        Ok(GatewaySettings { cluster, address, tls })
+        let metrics_addr = optional_address(&self.gateway_metrics_addr, file.gateway_metrics_addr)?;
+        let log_format = self.log_format.or(file.log_format).unwrap_or_default();
+        Ok(GatewaySettings { cluster, address, metrics_addr, log_format, tls })
     }
 }
 
@@ -301,6 +322,8 @@ impl SchedulerArgs {
         Ok(SchedulerSettings {
             cluster: self.cluster.resolve(file.clone())?,
             address: address(&self.scheduler_addr, file.scheduler_addr, DEFAULT_SCHEDULER_ADDR)?,
+            metrics_addr: optional_address(&self.scheduler_metrics_addr, file.scheduler_metrics_addr)?,
+            log_format: self.log_format.or(file.log_format).unwrap_or_default(),
             store: first_given(&self.store, file.store).ok_or_else(|| {
                 invalid("store", "a scheduler needs the nodes' store, such as s3://bucket/prefix")
             })?,
@@ -311,17 +334,8 @@ impl SchedulerArgs {
     }
 }
 
-fn invalid(flag: &'static str, reason: impl Into<String>) -> SettingsError {
-    SettingsError::Value { flag, reason: reason.into() }
-}
-
 fn address(flag: &Option<String>, file: Option<String>, default: &str) -> Result<SocketAddr, SettingsError> {
     parse_address(first_given(flag, file).unwrap_or_else(|| default.into()))
-}
-
-/// Absolute, since blockd is told some of them.
-fn path(flag: &Option<PathBuf>, file: Option<PathBuf>) -> Result<Option<PathBuf>, SettingsError> {
-    flag.clone().or(file).map(|path| crate::absolute(Some(path), "")).transpose()
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::{FrontEndChoice, SettingsError, TimeoutChoice, VmmChoice};
+use crate::{FrontEndChoice, LogFormat, SettingsError, TimeoutChoice, VmmChoice};
 
 const DEFAULT_CONFIG: &str = "/etc/aenv/config.toml";
 
@@ -17,9 +17,15 @@ pub struct Values {
     pub backlog_size: Option<Size>,
     pub front_end: Option<FrontEndChoice>,
     pub stall_seconds: Option<u64>,
+    pub log_format: Option<LogFormat>,
+    pub metrics_addr: Option<String>,
     pub api_addr: Option<String>,
     pub api_key: Option<String>,
     pub vmm: Option<VmmChoice>,
+    pub pvm: Option<bool>,
+    pub guest_kernel: Option<PathBuf>,
+    pub guest_modules: Option<PathBuf>,
+    pub firecracker_dir: Option<PathBuf>,
     pub start_seconds: Option<u64>,
     pub park_seconds: Option<u32>,
     pub memory_limit: Option<Size>,
@@ -60,7 +66,9 @@ pub struct Values {
     pub node_name: Option<String>,
     pub drain_seconds: Option<u32>,
     pub gateway_addr: Option<String>,
+    pub gateway_metrics_addr: Option<String>,
     pub scheduler_addr: Option<String>,
+    pub scheduler_metrics_addr: Option<String>,
     pub give_up_after: Option<String>,
 }
 
@@ -110,7 +118,13 @@ pub fn read(named: Option<&Path>) -> Result<Values, SettingsError> {
 
 pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
     let invalid = |reason: String| SettingsError::Invalid { path: path.to_owned(), reason };
-    let table: toml::Table = decode(bytes).parse().map_err(|error| invalid(format!("{error}")))?;
+    let text = decode(bytes);
+    let table: toml::Table = text.parse().map_err(|error| invalid(format!("{error}")))?;
+    match crate::unknown_keys::complaints(&text)[..] {
+        [] => {}
+        [ref only] => return Err(invalid(only.clone())),
+        ref several => return Err(invalid(format!("\n  {}", several.join("\n  ")))),
+    }
     // A comment in another encoding does no harm, but a value would silently become another one.
     if let Some((key, _)) = table.iter().find(|(_, v)| v.as_str().is_some_and(|v| v.contains('\u{fffd}'))) {
         return Err(invalid(format!("the value of `{key}` is not UTF-8; save the file as UTF-8")));
@@ -120,6 +134,9 @@ pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
     let Values {
         home,
         assets,
+        guest_kernel,
+        guest_modules,
+        firecracker_dir,
         tls_cert,
         tls_key,
         etcd_ca,
@@ -132,7 +149,9 @@ pub fn parse(bytes: &[u8], path: &Path) -> Result<Values, SettingsError> {
     } = &mut values;
     let certificates =
         [tls_cert, tls_key, etcd_ca, etcd_cert, etcd_key, cluster_ca, cluster_cert, cluster_key];
-    for named in [home, assets].into_iter().chain(certificates).flatten() {
+    for named in
+        [home, assets, guest_kernel, guest_modules, firecracker_dir].into_iter().chain(certificates).flatten()
+    {
         *named = path.with_file_name("").join(&*named);
     }
     Ok(values)

@@ -1,15 +1,19 @@
 //! The settings that every host program shares, and the layout of `AENV_HOME`.
 //!
 //! Each setting comes from its flag, else its environment variable, else the TOML file, else its default.
+//! The flags are the one list of them: `reference` makes the file's keys and the manual's page from it.
 
 mod cluster;
 mod containment;
 mod duration;
 mod file;
+mod guest;
 mod home;
+mod reference;
 mod serving;
+mod unknown_keys;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::Command;
@@ -19,8 +23,6 @@ use bytesize::ByteSize;
 use clap::ValueEnum;
 use nix::sys::stat::{Mode, umask};
 use serde::Deserialize;
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::fmt::format::FmtSpan;
 
 pub use cluster::{
     Cluster, Credentials, Etcd, GATEWAY_PORT, GatewayArgs, GatewaySettings, KeyPair, Membership,
@@ -28,7 +30,9 @@ pub use cluster::{
 };
 pub use containment::{Containment, LEAST_OPERATIONS, LEAST_RATE, MOST_RATE};
 pub use duration::parse_duration;
+pub use guest::Guest;
 pub use home::{Home, SocketPath};
+pub use reference::reference_page;
 pub use serving::{NamedSize, Serving, TimeoutChoice, Tls, UplinkChoice};
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
@@ -100,6 +104,15 @@ pub enum FrontEndChoice {
     Fuse,
 }
 
+/// How a daemon writes its logs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
 /// The flags of every program that touches the store or `AENV_HOME`.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Settings")]
@@ -125,6 +138,9 @@ pub struct SettingsArgs {
     /// How long a read or write may wait for failing storage before it is a fault [default: 120]
     #[arg(long, global = true, env = "AENV_STALL_SECONDS", value_name = "SECONDS")]
     pub stall_seconds: Option<u64>,
+    /// How the server and blockd write their logs [default: text]
+    #[arg(long, global = true, env = "AENV_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: Option<LogFormat>,
 }
 
 /// The further flags of `aenv-server`.
@@ -137,6 +153,9 @@ pub struct ServerArgs {
     /// The API key [default: one is generated and kept in the home]
     #[arg(long, global = true, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
+    /// Serve this node's metrics here too, with no key [default: nowhere]
+    #[arg(long, global = true, env = "AENV_METRICS_ADDR", value_name = "HOST:PORT")]
+    pub metrics_addr: Option<String>,
     /// Which VMM runs the guests [default: auto]
     #[arg(long, global = true, env = "AENV_VMM")]
     pub vmm: Option<VmmChoice>,
@@ -156,6 +175,8 @@ pub struct ServerArgs {
     #[arg(long, global = true, env = "AENV_ASSETS", value_name = "DIR")]
     pub assets: Option<PathBuf>,
     #[command(flatten)]
+    pub guest: guest::GuestArgs,
+    #[command(flatten)]
     pub serving: serving::ServingArgs,
     #[command(flatten)]
     pub containment: containment::ContainmentArgs,
@@ -172,13 +193,16 @@ pub struct Settings {
     pub backlog_size: u64,
     pub front_end: FrontEndChoice,
     pub stall_limit: Duration,
+    pub log_format: LogFormat,
 }
 
 #[derive(Clone)]
 pub struct ServerSettings {
     pub api_addr: SocketAddr,
     pub api_key: Option<String>,
+    pub metrics_addr: Option<SocketAddr>,
     pub vmm: VmmChoice,
+    pub guest: Guest,
     pub start_limit: Duration,
     pub park_seconds: Option<u32>,
     pub memory_limit: Option<u64>,
@@ -204,6 +228,7 @@ impl SettingsArgs {
             backlog_size: backlog_size.map_or(Ok(DEFAULT_BACKLOG_SIZE), parse_backlog_size)?,
             front_end: self.front_end.or(file.front_end).unwrap_or_default(),
             stall_limit: Duration::from_secs(stall_seconds),
+            log_format: self.log_format.or(file.log_format).unwrap_or_default(),
             home,
         })
     }
@@ -216,6 +241,8 @@ impl SettingsArgs {
 impl ServerArgs {
     pub fn resolve(&self, shared: &SettingsArgs) -> Result<ServerSettings, SettingsError> {
         let file = shared.read_file()?;
+        let vmm = self.vmm.or(file.vmm).unwrap_or_default();
+        let guest = self.guest.resolve(file.clone(), vmm)?;
         let serving = self.serving.resolve(file.clone())?;
         let containment = self.containment.resolve(file.clone())?;
         let membership = self.member.resolve(file.clone())?;
@@ -225,7 +252,9 @@ impl ServerArgs {
         Ok(ServerSettings {
             api_addr: parse_address(address)?,
             api_key: first_given(&self.api_key, file.api_key),
-            vmm: self.vmm.or(file.vmm).unwrap_or_default(),
+            metrics_addr: optional_address(&self.metrics_addr, file.metrics_addr)?,
+            vmm,
+            guest,
             start_limit: Duration::from_secs(
                 self.start_seconds.or(file.start_seconds).unwrap_or(DEFAULT_START_SECONDS),
             ),
@@ -256,6 +285,7 @@ impl Settings {
             .env("AENV_BACKLOG_SIZE", format!("{}B", self.backlog_size))
             .env("AENV_STALL_SECONDS", self.stall_limit.as_secs().to_string())
             .env("AENV_FRONT_END", format!("{:?}", self.front_end).to_lowercase())
+            .env("AENV_LOG_FORMAT", format!("{:?}", self.log_format).to_lowercase())
             .env_remove("AENV_API_KEY")
             // Only a server takes part in a cluster.
             .env_remove("AENV_ETCD")
@@ -275,16 +305,6 @@ pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
     Err(io::Error::new(io::ErrorKind::NotFound, message))
 }
 
-/// Sends logs to standard error, filtered by `AENV_LOG`, else by `default_filter`.
-///
-/// With `stage=debug`, each stage of a start, a capture or a fetch is logged with its time when it ends.
-pub fn init_logging(default_filter: &str) {
-    let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new(default_filter));
-    let builder =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_span_events(FmtSpan::CLOSE);
-    builder.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
-}
-
 /// Lets the group write what this process creates. A folder store is shared through its group, between
 /// daemons that run as root and users who import without it.
 pub fn share_files_with_group() {
@@ -299,6 +319,22 @@ fn first_given(flag: &Option<String>, file: Option<String>) -> Option<String> {
 fn parse_address(text: String) -> Result<SocketAddr, SettingsError> {
     let resolved = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     resolved.ok_or(SettingsError::ApiAddr(text))
+}
+
+fn optional_address(
+    flag: &Option<String>,
+    file: Option<String>,
+) -> Result<Option<SocketAddr>, SettingsError> {
+    first_given(flag, file).map(parse_address).transpose()
+}
+
+fn invalid(flag: &'static str, reason: impl Into<String>) -> SettingsError {
+    SettingsError::Value { flag, reason: reason.into() }
+}
+
+/// Absolute, since other programs are told some of them.
+fn path(flag: &Option<PathBuf>, file: Option<PathBuf>) -> Result<Option<PathBuf>, SettingsError> {
+    flag.clone().or(file).map(|path| absolute(Some(path), "")).transpose()
 }
 
 fn absolute(path: Option<PathBuf>, default: &str) -> Result<PathBuf, SettingsError> {
@@ -364,7 +400,7 @@ mod tests {
     #[test]
     fn bad_values_are_named() {
         for (text, cause) in [
-            (&b"cash_size = '1GiB'"[..], "cash_size"),
+            (&b"cash_size = '1GiB'"[..], "`cash_size`; the nearest is `cache_size`"),
             (b"cache_size = 'lots'", "lots"),
             (b"cache_size = '64'", "8MiB"),
             (b"front_end = 'nbd'", "nbd"),

@@ -127,6 +127,11 @@ impl Client {
         self.call(Request::Status).await
     }
 
+    /// In Prometheus's text format.
+    pub async fn metrics(&self) -> Result<String, Error> {
+        self.call(Request::Metrics).await
+    }
+
     /// Has the daemon ask the store whether this node was given up, and returns its [`Status::life`] after that.
     pub async fn confirm(&self) -> Result<u64, Error> {
         self.call(Request::Confirm).await

@@ -44,6 +44,7 @@ pub enum Request {
     AwaitFaults { known: Vec<Fault> },
     Stalled { owner: String, process: Option<u32> },
     Status,
+    Metrics,
     Confirm,
     AwaitLife { known: u64 },
     Share(Sharing),

@@ -18,10 +18,11 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 const ABOUT: &str = "aenv-keeper holds aenv-blockd's FUSE connection open. aenv-blockd starts it.";
+const VERSION: &str = concat!("aenv-keeper ", env!("CARGO_PKG_VERSION"));
 
 fn main() -> ExitCode {
-    if std::env::args_os().len() > 1 {
-        println!("{ABOUT}");
+    if let Some(argument) = std::env::args_os().nth(1) {
+        println!("{}", if argument == "--version" || argument == "-V" { VERSION } else { ABOUT });
         return ExitCode::SUCCESS;
     }
     let listener = io::stdout().as_fd().try_clone_to_owned().map(UnixListener::from);

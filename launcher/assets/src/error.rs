@@ -26,6 +26,9 @@ pub enum Error {
     #[error("{} cannot be the guest's init: {reason}; build it with `make`", path.display())]
     UnfitInit { path: PathBuf, reason: &'static str },
 
+    #[error("{} is not an ELF image; a guest kernel must be the uncompressed vmlinux", .0.display())]
+    UnfitKernel(PathBuf),
+
     #[error("cannot download {url}; try again, or put `firecracker` and `jailer` on PATH")]
     Download { url: String, source: Box<dyn std::error::Error + Send + Sync> },
 

@@ -40,13 +40,17 @@ impl Assets {
 
     /// Writes [`Self::initramfs`] if it is missing. The kernel must be there; the network is never used.
     pub fn ensure_initramfs(&self, envd: &Path) -> Result<Asset> {
-        let kernel = self.kernel()?;
+        self.ensure_initramfs_for(&self.kernel()?, envd)
+    }
+
+    /// The same, for any kernel.
+    pub fn ensure_initramfs_for(&self, kernel: &Kernel, envd: &Path) -> Result<Asset> {
         let init = read(envd)?;
         check_static(&init).map_err(|reason| Error::UnfitInit { path: envd.to_owned(), reason })?;
-        let item = self.shelf.ensure(&item_name(&kernel, &init), |staging| {
+        let item = self.shelf.ensure(&item_name(kernel, &init), |staging| {
             tracing::info!("writing the initramfs for {}", envd.display());
             let path = staging.output.join(FILE);
-            write(&path, &archive(&kernel, &init)?)?;
+            write(&path, &archive(kernel, &init)?)?;
             digest_of(&[&path])
         });
         item.map(asset)
@@ -72,10 +76,11 @@ fn archive(kernel: &Kernel, init: &[u8]) -> Result<Vec<u8>> {
     archive.file("init", 0o755, init);
     archive.file("bin/bash", 0o755, &read(&kernel.bash)?);
     archive.file("bin/busybox", 0o755, &read(&kernel.busybox)?);
-    for (position, module) in modules::in_load_order(&kernel.modules, BOOT_MODULES)?.iter().enumerate() {
+    let Some(tree) = &kernel.modules else { return Ok(archive.finish()) };
+    for (position, module) in modules::in_load_order(tree, BOOT_MODULES)?.iter().enumerate() {
         archive.file(&format!("modules/boot/{position:02}-{}.ko", module.name), 0o644, &module.image);
     }
-    for (name, content) in modules::spare(&kernel.modules, SPARE_MODULES)? {
+    for (name, content) in modules::spare(tree, SPARE_MODULES)? {
         archive.file(&format!("modules/spare/{name}"), 0o644, &content);
     }
     Ok(archive.finish())

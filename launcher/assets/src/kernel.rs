@@ -22,8 +22,8 @@ pub struct Kernel {
     pub vmlinuz: PathBuf,
     /// The ELF image inside `vmlinuz`, which Firecracker needs.
     pub vmlinux: PathBuf,
-    /// The folder that would be `/lib/modules/RELEASE`.
-    pub modules: PathBuf,
+    /// The folder that would be `/lib/modules/RELEASE`, unless all drivers are built in.
+    pub modules: Option<PathBuf>,
     pub busybox: PathBuf,
     pub bash: PathBuf,
     /// BLAKE3, in hex, of the kernel and the two shells.
@@ -35,7 +35,7 @@ impl Kernel {
         Self {
             vmlinuz: dir.join("vmlinuz"),
             vmlinux: dir.join("vmlinux"),
-            modules: dir.join("lib/modules").join(&release),
+            modules: Some(dir.join("lib/modules").join(&release)),
             busybox: dir.join("bin/busybox"),
             bash: dir.join("bin/bash"),
             release,
@@ -69,7 +69,7 @@ fn fetch(staging: &Staging, mirrors: &[String]) -> Result<String> {
     let release = installed_release(&root.join("boot"))?;
     let kernel = Kernel::at(&staging.output, release.clone(), String::new());
     take(&root, &format!("boot/vmlinuz-{release}"), &kernel.vmlinuz)?;
-    take(&root, &format!("lib/modules/{release}"), &kernel.modules)?;
+    kernel.modules.iter().try_for_each(|to| take(&root, &format!("lib/modules/{release}"), to))?;
     take(&root, "bin/busybox", &kernel.busybox)?;
     take(&root, "bin/bash-static", &kernel.bash)?;
     write(&kernel.vmlinux, &extract_elf(&read(&kernel.vmlinuz)?)?)?;

@@ -23,6 +23,7 @@ mod firecracker;
 mod initramfs;
 mod kernel;
 mod modules;
+mod own_kernel;
 mod shelf;
 
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use aenv_registry_cache::MemberId;
@@ -31,6 +31,7 @@ struct Inner {
     /// One for each URL, since a balanced channel would keep using a member that is cut off.
     clients: Vec<Client>,
     current: AtomicUsize,
+    is_followed: AtomicBool,
     prefix: String,
     request_lease: Mutex<Option<(i64, Instant)>>,
 }
@@ -65,7 +66,8 @@ impl Etcd {
         }
         let (current, prefix) =
             (rand::random_range(..clients.len()).into(), format!("{}/v1", settings.prefix));
-        Ok(Self(Arc::new(Inner { clients, current, prefix, request_lease: Mutex::default() })))
+        let (is_followed, request_lease) = Default::default();
+        Ok(Self(Arc::new(Inner { clients, current, is_followed, prefix, request_lease })))
     }
 
     pub async fn roster(&self) -> Result<Roster> {
@@ -90,6 +92,11 @@ impl Etcd {
         }
     }
 
+    /// Whether [`Self::keep_following`] hears of changes now.
+    pub fn is_followed(&self) -> bool {
+        self.0.is_followed.load(Relaxed)
+    }
+
     async fn follow_roster(&self, roster: &watch::Sender<Arc<Roster>>) -> Error {
         let (prefix, used) = (self.key("", ""), self.0.current.load(Relaxed));
         let follow = async {
@@ -99,6 +106,7 @@ impl Etcd {
             let mut changes = self
                 .call(|mut client| async move { client.watch(prefix.as_str(), Some(options.clone())).await })
                 .await?;
+            self.0.is_followed.store(true, Relaxed);
             loop {
                 roster.send_replace(Arc::new(Roster::new(entries.clone())));
                 let change = changes.message().await.map_err(failed)?.filter(|it| !it.canceled());
@@ -114,6 +122,7 @@ impl Etcd {
             }
         };
         let Err::<std::convert::Infallible, _>(error) = follow.await;
+        self.0.is_followed.store(false, Relaxed);
         self.turn_from(used);
         error
     }

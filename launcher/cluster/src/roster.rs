@@ -121,6 +121,12 @@ impl Roster {
         living.into_iter().map(|member| member.contact()).collect()
     }
 
+    /// How many nodes are in each state.
+    pub fn census(&self) -> [(&'static str, u64); 4] {
+        [("ready", State::Ready), ("draining", State::Draining), ("away", State::Away), ("lost", State::Lost)]
+            .map(|(name, state)| (name, self.members().filter(|it| it.state == state).count() as u64))
+    }
+
     /// The IDs of those that live, in order.
     pub fn schedulers(&self) -> impl Iterator<Item = &str> {
         let rest = self.entries.range(SCHEDULERS.to_owned()..);

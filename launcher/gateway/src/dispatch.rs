@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use aenv_cluster::{CallError, Contact};
-use aenv_routing::Route;
 use aenv_routing::ids::{Tag, is_id, sandbox_of_token};
+use aenv_routing::{Route, sandbox_in};
+use aenv_telemetry::request::{count_for_guest, observe};
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode};
@@ -15,7 +16,7 @@ use crate::call::Call;
 use crate::failure::{Answer, Failure};
 use crate::gateway::{Gateway, no_node};
 use crate::lists::Listing;
-use crate::{cache, create, jobs, keys, lists, nodes, sandbox};
+use crate::{cache, create, jobs, keys, lists, metrics, nodes, sandbox};
 
 pub async fn serve(State(gateway): State<Arc<Gateway>>, mut request: Request) -> Answer {
     // The node must see it as it came.
@@ -23,10 +24,20 @@ pub async fn serve(State(gateway): State<Arc<Gateway>>, mut request: Request) ->
     let route = Route::of(&mut request).map_err(|error| Failure::invalid(error.to_string()))?;
     *request.uri_mut() = uri.clone();
     if let Some(route) = route {
-        let id = identify(&gateway, &route).await?;
-        return sandbox::pass_on(&gateway, &id, Call::for_guest(request).await?).await;
+        let pass_on = async {
+            let id = identify(&gateway, &route).await?;
+            sandbox::pass_on(&gateway, &id, Call::for_guest(request).await?).await
+        };
+        let response = pass_on.await.into_response();
+        count_for_guest(response.status());
+        return Ok(response);
     }
+    let answer = |request| async move { serve_api(gateway, request).await.into_response() };
+    Ok(observe(request, &metrics::route_of(uri.path()), sandbox_in(uri.path()), answer).await)
+}
 
+async fn serve_api(gateway: Arc<Gateway>, request: Request) -> Answer {
+    let uri = request.uri().clone();
     let parts: Vec<_> = uri.path().split('/').skip(1).collect();
     match parts[..] {
         ["health"] => return health(&gateway),
@@ -42,6 +53,7 @@ pub async fn serve(State(gateway): State<Arc<Gateway>>, mut request: Request) ->
         (&Method::GET, ["sandboxes"] | ["v2", "sandboxes"]) => {
             lists::list(&gateway, call, Listing::Sandboxes).await
         }
+        (&Method::GET, ["metrics"]) => Ok(aenv_telemetry::respond(metrics::scrape(&gateway))),
         (&Method::GET, ["outcomes"]) => lists::list(&gateway, call, Listing::Outcomes).await,
         (&Method::GET, ["snapshots"]) if lists::parameter(&call, "name").is_none() => {
             lists::list(&gateway, call, Listing::Snapshots).await

@@ -125,7 +125,10 @@ impl Gateway {
                 choices.pop().map(|it| Chosen { is_last_resort: it.is_last_resort, node: it.into() })
             }
             Err(aenv_cluster::Error::NoNode) => None,
-            Err(_) => self.choose_blindly(wish),
+            Err(_) => {
+                crate::metrics::count_blind_placement();
+                self.choose_blindly(wish)
+            }
         }
     }
 

@@ -16,6 +16,7 @@ mod gather;
 mod jobs;
 mod keys;
 mod lists;
+mod metrics;
 mod nodes;
 mod sandbox;
 
@@ -41,7 +42,6 @@ struct Cli {
 #[tokio::main]
 async fn main() -> ExitCode {
     let cli: Cli = aenv_manual::parse();
-    aenv_settings::init_logging("info");
     match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -53,8 +53,12 @@ async fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let settings = cli.settings.resolve()?;
+    aenv_telemetry::init_logging("info", settings.log_format);
     aenv_transport::allow_most_files()?;
-    let router = Router::new().fallback(dispatch::serve).with_state(Gateway::start(&settings.cluster).await?);
+    let gateway = Gateway::start(&settings.cluster).await?;
+    let router = Router::new().fallback(dispatch::serve).with_state(gateway.clone());
+    aenv_telemetry::listen(settings.metrics_addr, move || std::future::ready(metrics::scrape(&gateway)))
+        .await?;
     let (plain, secure) =
         (Listener::plain(settings.address)?, settings.tls.map(Listener::with_tls).transpose()?);
     tracing::info!("listening on http://{}", plain.address());

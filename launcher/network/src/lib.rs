@@ -13,6 +13,7 @@ mod dns;
 mod gate;
 mod link;
 mod namespace;
+mod obstacles;
 mod policy;
 mod rules;
 mod uplink;
@@ -21,6 +22,7 @@ use std::io;
 
 pub use crate::link::Link;
 pub use crate::namespace::{Namespace, TAP};
+pub use crate::obstacles::{Obstacle, Survey};
 pub use crate::policy::{Opening, Policy, PolicyError};
 pub use crate::uplink::{Route, Uplink};
 

@@ -107,7 +107,7 @@ impl Uplink {
 }
 
 impl Route {
-    fn open(&self) -> Result<Namespace> {
+    pub(crate) fn open(&self) -> Result<Namespace> {
         match &self.namespace {
             Some(path) => {
                 Namespace::open(path).map_err(during(format!("open the namespace {}", path.display())))

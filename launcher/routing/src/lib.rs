@@ -42,6 +42,11 @@ pub fn is_api_path(path: &str) -> bool {
     path.split('/').nth(1).is_some_and(|root| API_ROOTS.contains(&root))
 }
 
+/// The sandbox that a path of the API is about.
+pub fn sandbox_in(path: &str) -> Option<&str> {
+    path.split('/').skip_while(|part| *part != "sandboxes").nth(1).filter(|id| ids::is_id(id))
+}
+
 pub fn offered_key(headers: &HeaderMap) -> Option<&[u8]> {
     let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     headers.get(API_KEY).map(|key| key.as_bytes()).or_else(bearer)

@@ -9,6 +9,7 @@
 
 mod directory;
 mod fleet;
+mod metrics;
 mod placement;
 mod service;
 mod steward;
@@ -41,6 +42,8 @@ pub enum Error {
     Store(#[from] aenv_registry_cache::Error),
     #[error(transparent)]
     Node(#[from] aenv_cluster::CallError),
+    #[error(transparent)]
+    Metrics(#[from] aenv_telemetry::CannotListen),
     #[error("no living node is known to its store, so it must have another --store than they have")]
     OtherStore,
     #[error("cannot serve")]
@@ -75,6 +78,9 @@ pub async fn run(settings: SchedulerSettings) -> Result<(), Error> {
         store,
         trust,
     });
+    let scraped = scheduler.clone();
+    aenv_telemetry::listen(scheduler.settings.metrics_addr, move || std::future::ready(scraped.metrics()))
+        .await?;
     tracing::info!("listening on {}", listener.address());
     tokio::spawn(scheduler.clone().follow_roster());
     tokio::spawn(scheduler.clone().stay_registered());

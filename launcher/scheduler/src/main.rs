@@ -16,10 +16,10 @@ struct Cli {
 #[tokio::main]
 async fn main() -> ExitCode {
     let cli: Cli = aenv_manual::parse();
-    aenv_settings::init_logging("info,object_store=warn,aws_config=error");
     aenv_settings::share_files_with_group();
     let run = async {
         let settings = cli.settings.resolve()?;
+        aenv_telemetry::init_logging("info,object_store=warn,aws_config=error", settings.log_format);
         aenv_transport::allow_most_files()?;
         tokio::select! {
             served = aenv_scheduler::run(settings) => anyhow::Ok(served?),

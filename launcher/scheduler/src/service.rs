@@ -55,7 +55,9 @@ impl Scheduler {
 #[tonic::async_trait]
 impl scheduler_server::Scheduler for Scheduler {
     async fn place(&self, request: Request<PlaceRequest>) -> Answer<PlaceReply> {
-        match self.choose(request.into_inner()).await {
+        let (began, choices) = (Instant::now(), self.choose(request.into_inner()).await);
+        crate::metrics::count_placement(&choices, began.elapsed());
+        match choices {
             choices if choices.is_empty() => Err(Status::failed_precondition("no node could run it")),
             choices => Ok(PlaceReply { choices }.into()),
         }

@@ -130,7 +130,9 @@ async fn start(
         }
         outcome => outcome,
     };
-    Ok((StatusCode::CREATED, Json(Connection::new(api, &sandbox?.view().record))))
+    let record = sandbox?.view().record;
+    aenv_telemetry::request::name_sandbox(&record.id);
+    Ok((StatusCode::CREATED, Json(Connection::new(api, &record))))
 }
 
 /// Imports a name that the store lacks, if that is wanted. The import goes on if the client leaves.

@@ -12,6 +12,7 @@ mod keys;
 mod limits;
 mod list;
 mod network;
+mod observe;
 mod openapi;
 mod outcomes;
 mod proxy;
@@ -106,14 +107,17 @@ pub fn routers(
     let (keyed, keyed_paths) = keyed_routes().split_for_parts();
     let (open, open_paths) = templates::open_routes().routes(routes!(health)).split_for_parts();
     let document = axum::Json(openapi::document(&keyed_paths, &open_paths));
+    let known = observe::Routes::new(keyed_paths.paths.paths.keys().chain(open_paths.paths.paths.keys()));
     let control = keyed
         .route("/openapi.json", get(document))
+        .route("/metrics", get(observe::metrics))
         .fallback(unknown_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(api.clone(), repeats::answer_once))
         .layer(from_fn_with_state(api.clone(), require_key))
         .merge(open)
         .layer(map_response(error::ensure_json))
+        .layer(from_fn_with_state(known, observe::call))
         .with_state(api.clone());
     // Outside the routing, which would add its own headers to a guest's answers.
     let for_clients =

@@ -113,7 +113,7 @@ pub async fn answer_once(
         None => _ = head.extensions.insert(Mark(mark.clone())),
     }
     // A task of its own, so that what it makes waits for the retry of a client that has gone.
-    let first = tokio::spawn(async move {
+    let answer = async move {
         let (_turn, node) = (turn, api.sandboxes.node());
         let is_create = CREATES.iter().any(|end| head.uri.path().ends_with(end));
         let (etcd, me) =
@@ -142,7 +142,8 @@ pub async fn answer_once(
         let response = answer.respond();
         api.repeats.answers.put(&key, answer);
         response
-    });
+    };
+    let first = tokio::spawn(tracing::Instrument::in_current_span(answer));
     Ok(first.await.expect("handlers do not panic"))
 }
 

@@ -5,7 +5,6 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_assets::Assets;
 use aenv_blockd_client::Client;
 use aenv_registry_cache::gc::Membership;
 use aenv_registry_cache::{Catalogue, Holder, Store, describe};
@@ -22,7 +21,7 @@ use crate::host::{self, GuestImage};
 use crate::key::{self, Keys, Shelf};
 use crate::node::{Means, Node};
 use crate::sandbox::{Sandboxes, blank};
-use crate::{api, collection, memory, uplink};
+use crate::{api, collection, memory, metrics, uplink};
 
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(5);
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -58,6 +57,11 @@ pub async fn run(settings: &Settings, server: &ServerSettings, dev: bool) -> any
     let port = node.cluster.as_ref().zip(server.membership.as_ref());
     let port = port.map(|(ties, membership)| ties.trust.listen(membership.address)).transpose()?;
     let sandboxes = Sandboxes::open(node.clone(), &home.server()).await?;
+    let scraped = (settings.clone(), sandboxes.clone());
+    aenv_telemetry::listen(server.metrics_addr, move || {
+        metrics::scrape(scraped.0.clone(), scraped.1.clone())
+    })
+    .await?;
     memory::govern(node.clone(), sandboxes.clone());
     tokio::spawn(sandboxes.checkpoints.clone().delete_expired());
     if let Some(interval) = server.gc_interval {
@@ -119,7 +123,7 @@ fn start_anew() -> anyhow::Error {
 
 pub(super) async fn open_node(settings: &Settings, server: &ServerSettings) -> anyhow::Result<Node> {
     aenv_transport::allow_most_files()?;
-    let guest_image = GuestImage::load(&Assets::new(&server.assets))?;
+    let guest_image = GuestImage::load(server)?;
     let (vmm, reason) = host::choose_vmm(server)?;
     tracing::info!("VMM: {}, because {reason}", vmm.identity());
 

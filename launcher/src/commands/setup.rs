@@ -7,8 +7,7 @@ use std::process::{Command, Stdio};
 
 use aenv_assets::{Assets, FIRECRACKER_RELEASES};
 use aenv_registry_cache::{Catalogue, S3Access, Store, StoreUrl};
-use aenv_settings::{ServerSettings, Settings, VmmChoice};
-use aenv_vmm::Kvm;
+use aenv_settings::{ServerSettings, Settings};
 use anyhow::{Context, ensure};
 
 use crate::host::{self, GuestImage};
@@ -87,8 +86,8 @@ fn prepare_assets(assets: &Assets, server: &ServerSettings, options: &Options) -
     // They are often built in or loaded on demand; `doctor` says if one is really missing.
     let _ = Command::new("modprobe").args(["--all", "--quiet", "fuse", "tun"]).stderr(Stdio::null()).status();
     assets.ensure_kernel()?;
-    GuestImage::load(assets)?;
-    if server.vmm != VmmChoice::Qemu && host::probe_kvm(server) == Kvm::Works {
+    GuestImage::load(server)?;
+    if host::wants_stock_firecracker(server) {
         assets.ensure_firecracker(&options.firecracker_releases)?;
     }
     Ok(assets.ensure_base_rootfs()?.path)

@@ -16,7 +16,7 @@ pub use relief::govern;
 use crate::error::{Error, Result};
 
 /// What a VM is taken to need until it has been measured: a start and a first command, on either VMM.
-const START_COST: u64 = 64 << 20;
+pub const START_COST: u64 = 64 << 20;
 /// How long a start waits for room to be made.
 const RELIEF_PATIENCE: Duration = Duration::from_secs(20);
 

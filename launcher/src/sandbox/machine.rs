@@ -288,6 +288,7 @@ impl Machine {
                 .await?)
         };
         unless_faulted(&self.node, &self.owner, capture).await?;
+        crate::metrics::time_capture(self.frozen_at.lock().elapsed());
         let frozen_ms = self.frozen_at.lock().elapsed().as_micros() as f64 / 1000.0;
         tracing::info!(owner = self.owner, snapshot = %id, frozen_ms, "captured");
         Ok(id)

@@ -210,6 +210,7 @@ impl Sandboxes {
     /// From here on it has ended, for the next server too. [`Self::bury`] must follow.
     fn conclude(&self, record: &Record, outcome: Outcome) {
         tracing::info!(sandbox = record.id, reason = ?outcome.reason, "ended");
+        crate::metrics::count_end(&outcome.reason);
         self.outcomes.put(&record.id, outcome);
         let mut live = self.live.write();
         live.id_by_token.remove(&blake3::hash(record.token.as_bytes()));

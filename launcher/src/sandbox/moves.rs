@@ -87,12 +87,14 @@ impl Sandboxes {
                 Err(_) => tokio::time::sleep(DEED_RETRY_DELAY).await,
             }
         }
+        crate::metrics::count_end(&EndReason::Lost);
         self.outcomes.put(&record.id, Outcome::new(&record, EndReason::Lost));
         self.give_up_deed(record.id).await;
     }
 
     pub fn record_casualty(&self, Casualty { id, started_at, metadata }: Casualty) {
         if !self.outcomes.get(&id).is_some_and(|it| it.is_final()) && !self.has(&id) {
+            crate::metrics::count_end(&EndReason::Lost);
             self.outcomes
                 .put(&id, Outcome { started_at: Some(started_at), metadata, ..Outcome::without_record(&id) });
         }

@@ -24,6 +24,7 @@ impl Sandboxes {
         let mut damaged = Vec::new();
         let found: Vec<Record> = records::read_all(&records, SANDBOX, |id| damaged.push(id.to_owned()))?;
         for id in damaged.iter().filter(|id| outcomes.get(id).is_none()) {
+            crate::metrics::count_end(&EndReason::Lost);
             outcomes.put(id, Outcome::without_record(id));
         }
         let guests = status.attachments.into_iter().filter(|it| it.on_fault == OnFault::Hold);

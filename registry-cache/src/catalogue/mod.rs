@@ -42,6 +42,10 @@ impl Catalogue {
         Self { store }
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// Finds what a user means: a snapshot's ID, else a name, which with no tag is `default`, else `latest`.
     pub async fn resolve(&self, reference: &str) -> Result<Snapshot> {
         if let Ok(id) = reference.parse()

@@ -1,5 +1,6 @@
 //! The object store: an S3 bucket or a folder behind one small, counted interface.
 
+mod clock;
 mod conditional;
 mod folder;
 pub(crate) mod keys;
@@ -43,6 +44,21 @@ pub struct StoreStats {
     pub requests: u64,
     pub bytes_fetched: u64,
     pub bytes_stored: u64,
+    /// Requests that failed even after their retries.
+    #[serde(default)]
+    pub failures: u64,
+}
+
+impl StoreStats {
+    /// Each with a name and a description, as every daemon exports them.
+    pub fn totals(self) -> [(&'static str, &'static str, u64); 4] {
+        [
+            ("store_requests_total", "Requests to the store, without their retries", self.requests),
+            ("store_failures_total", "Those that failed or timed out", self.failures),
+            ("store_fetched_bytes_total", "Read from the store", self.bytes_fetched),
+            ("store_stored_bytes_total", "Written to the store", self.bytes_stored),
+        ]
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,6 +66,7 @@ struct Counters {
     requests: AtomicU64,
     bytes_fetched: AtomicU64,
     bytes_stored: AtomicU64,
+    failures: AtomicU64,
 }
 
 #[derive(Clone, Debug)]
@@ -112,6 +129,7 @@ impl Store {
             requests: self.counters.requests.load(Relaxed),
             bytes_fetched: self.counters.bytes_fetched.load(Relaxed),
             bytes_stored: self.counters.bytes_stored.load(Relaxed),
+            failures: self.counters.failures.load(Relaxed),
         }
     }
 
@@ -243,10 +261,12 @@ impl Store {
     }
 
     fn failed(&self, action: &'static str, error: &object_store::Error) -> Error {
+        self.counters.failures.fetch_add(1, Relaxed);
         Error::Unavailable { store: self.url.to_string(), action, cause: describe(error) }
     }
 
     fn timed_out(&self, limit: Duration) -> Error {
+        self.counters.failures.fetch_add(1, Relaxed);
         let cause = format!("no answer in {} seconds", limit.as_secs());
         Error::Unavailable { store: self.url.to_string(), action: "read", cause }
     }

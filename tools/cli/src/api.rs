@@ -226,11 +226,15 @@ impl Api {
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
+        let id = response.headers().get("X-Request-ID").and_then(|id| id.to_str().ok()).map(String::from);
         let body: Value = response.json().await.unwrap_or_default();
         let mut message =
             body["message"].as_str().map_or_else(|| format!("{url} answered {status}"), String::from);
         if status == StatusCode::UNAUTHORIZED {
             message += "; run `aenv auth`, or set AENV_API_KEY";
+        }
+        if let Some(id) = id.filter(|_| status.is_server_error()) {
+            message += &format!(" (request {id} in the server's log)");
         }
         Err(Refusal { status, message }.into())
     }

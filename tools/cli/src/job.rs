@@ -54,8 +54,10 @@ pub enum Command {
     Delete {
         #[command(flatten)]
         members: Members,
+        /// Delete only the snapshots
         #[arg(long, conflicts_with = "keep_snapshots")]
         keep_sandboxes: bool,
+        /// Delete only the sandboxes
         #[arg(long)]
         keep_snapshots: bool,
     },

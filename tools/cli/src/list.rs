@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -23,23 +24,33 @@ pub fn print_table<const N: usize>(
     row: fn(&Value, Timestamp) -> [Option<String>; N],
 ) -> Result<()> {
     let (mut stdout, now) = (io::stdout(), Timestamp::now());
-    let mut rows = items
-        .iter()
-        .map(|item| row(item, now).map(|cell| cell.map_or_else(|| "-".into(), |text| printable(&text))));
+    let mut rows = items.iter().map(|item| cells(row(item, now)));
     if json {
         writeln!(stdout, "{}", serde_json::to_string_pretty(items)?)?;
     } else if stdout.is_terminal() {
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(columns).add_rows(rows);
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-        writeln!(stdout, "{}", table.trim_fmt())?;
+        writeln!(stdout, "{}", aligned(columns, rows))?;
     } else {
         rows.try_for_each(|row| writeln!(stdout, "{}", row.join("\t")))?;
     }
     Ok(())
 }
 
-fn row(sandbox: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
+pub fn cells<const N: usize>(row: [Option<String>; N]) -> [String; N] {
+    row.map(|cell| cell.map_or_else(|| "-".into(), |text| printable(&text)))
+}
+
+pub fn aligned<const N: usize>(columns: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(columns).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn row(sandbox: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
     let text = |key: &str| sandbox[key].as_str();
     let from_now = |key: &str| Some(text(key)?.parse::<Timestamp>().ok()?.duration_since(now));
     let end = if text("state") == Some("paused") { "expiresAt" } else { "endAt" };

@@ -1,4 +1,7 @@
 //! `aenv`: starts, enters, pauses and deletes sandboxes through the server's HTTP API.
+//!
+//! It knows nothing of the host that it runs on or of the store. `api` speaks the control plane and `envd` a guest's
+//! agent; each other module is one command, or how lists and terminals are handled.
 
 mod api;
 mod auth;
@@ -8,6 +11,7 @@ mod envd;
 mod forward;
 mod job;
 mod key;
+mod lineage;
 mod list;
 mod logs;
 mod node;
@@ -21,11 +25,13 @@ mod template;
 mod terminal;
 mod text;
 mod transfer;
+mod watch;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
@@ -55,6 +61,7 @@ struct Cli {
 enum Command {
     /// Check and save a server's URL and API key; asks for what the flags leave out
     Auth {
+        /// Such as http://127.0.0.1:8000
         #[arg(long, env = credentials::URL_VARIABLE)]
         url: Option<String>,
         #[arg(long, visible_alias = "key", env = credentials::KEY_VARIABLE, hide_env_values = true)]
@@ -164,12 +171,13 @@ enum Command {
     /// Start copies of a sandbox as it is now, and print their IDs
     Fork {
         id: String,
+        /// How many
         #[arg(long, short = 'n', default_value_t = 1)]
         count: u32,
         #[command(flatten)]
         once: Once,
     },
-    /// Take, list, compare and delete snapshots of sandboxes
+    /// Take, list, draw, compare and delete snapshots of sandboxes
     #[command(subcommand)]
     Snapshot(snapshot::Command),
     /// Put a sandbox back to one of its snapshots. It keeps its ID, and all since is lost
@@ -181,7 +189,14 @@ enum Command {
     },
     /// List running and paused sandboxes
     #[command(visible_alias = "ls")]
-    List,
+    List {
+        /// Go on showing them, with the CPU and memory that each uses, until interrupted
+        #[arg(short, long)]
+        watch: bool,
+        /// How often to look. A guest is measured at most every 5 seconds
+        #[arg(long, requires = "watch", default_value_t = 2, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+        interval: u32,
+    },
     /// End sandboxes and discard their state
     #[command(visible_alias = "rm")]
     Delete(Ids),
@@ -252,7 +267,9 @@ impl Command {
             | Self::Fork { id, .. }
             | Self::Rollback { id, .. }
             | Self::Snapshot(snapshot::Command::Create { sandbox: id, .. }) => Some(id),
-            Self::Snapshot(snapshot::Command::List { sandbox, .. }) => sandbox.as_mut(),
+            Self::Snapshot(snapshot::Command::List(filter) | snapshot::Command::Tree { filter, .. }) => {
+                filter.sandbox.as_mut()
+            }
             Self::Exec { words } => words.first_mut(),
             _ => None,
         }
@@ -279,7 +296,7 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
         Command::Start { wish, detach, once, source, lifetime } => {
             let (api, cold) = (api()?, wish.cold);
             let spinner = indicatif::ProgressBar::new_spinner().with_message("Starting");
-            spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+            spinner.enable_steady_tick(Duration::from_millis(100));
             let sandbox = api.create(&wish.into_body(lifetime.timeout, !source.from_disk), cold, &once).await;
             spinner.finish_and_clear();
             let sandbox = sandbox?;
@@ -342,7 +359,10 @@ async fn run(Cli { json, mut command }: Cli) -> Result<ExitCode> {
         Command::Delete(ids) => {
             return for_each_sandbox(&api()?, ids, async |api, id| api.delete(id).await).await;
         }
-        Command::List => list::print(&api()?.list().await?, json)?,
+        Command::List { watch: true, interval } => {
+            watch::run(&api()?, Duration::from_secs(interval.into()), json).await?
+        }
+        Command::List { watch: false, .. } => list::print(&api()?.list().await?, json)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Method;
@@ -13,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, Once, Wait, metadata_filter};
 use crate::start::{pair, seconds};
-use crate::{Ids, for_each, list};
+use crate::{Ids, for_each, lineage, list};
 
 const COLUMNS: [&str; 9] =
     ["ID", "NAME", "SANDBOX", "PARENT", "HOLDS", "EXCLUSIVE", "STATE", "AGE", "ENDS IN"];
@@ -24,6 +23,7 @@ pub enum Command {
     Create {
         #[arg(value_name = "ID")]
         sandbox: String,
+        /// A name by which it can be started too
         #[arg(long)]
         name: Option<String>,
         /// Keep a clean filesystem, and no memory
@@ -43,18 +43,18 @@ pub enum Command {
     },
     /// List snapshots, oldest first for each sandbox
     #[command(visible_alias = "ls")]
-    List {
-        /// Only this sandbox's
-        #[arg(long, value_name = "ID")]
-        sandbox: Option<String>,
-        /// Only those that have this
-        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
-        metadata: Vec<(String, String)>,
+    List(Filter),
+    /// Draw which snapshot came from which, with the bytes that each added to the store
+    Tree {
+        /// Only this one, by name or ID, and its descendants
+        snapshot: Option<String>,
+        #[command(flatten)]
+        filter: Filter,
     },
     /// List the files in which a snapshot differs from an earlier one, an image or a template. Nothing of them is run
     Diff {
         snapshot: String,
-        /// [default: its parent]
+        /// What to compare it with [default: its parent]
         #[arg(long, value_name = "EARLIER")]
         from: Option<String>,
         /// Only at or below this path
@@ -72,6 +72,23 @@ pub enum Command {
     },
 }
 
+#[derive(Args)]
+pub struct Filter {
+    /// Only this sandbox's
+    #[arg(long, value_name = "ID")]
+    pub sandbox: Option<String>,
+    /// Only those that have this
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<(String, String)>,
+}
+
+impl Filter {
+    async fn list(self, api: &Api) -> Result<Vec<Value>> {
+        let filter = [("sandboxID", self.sandbox), ("metadata", metadata_filter(&self.metadata))];
+        api.all_pages("/snapshots", &filter).await
+    }
+}
+
 pub async fn run(api: &Api, command: Command, json: bool) -> Result<ExitCode> {
     match command {
         Command::Create { sandbox, name, disk_only, wait, expires, no_flush, once } => {
@@ -85,9 +102,20 @@ pub async fn run(api: &Api, command: Command, json: bool) -> Result<ExitCode> {
             };
             writeln!(io::stdout(), "{line}")?;
         }
-        Command::List { sandbox, metadata } => {
-            let filter = [("sandboxID", sandbox), ("metadata", metadata_filter(&metadata))];
-            list::print_table(&api.all_pages("/snapshots", &filter).await?, json, COLUMNS, row)?;
+        Command::List(filter) => list::print_table(&filter.list(api).await?, json, COLUMNS, row)?,
+        Command::Tree { snapshot, filter } => {
+            let all = filter.list(api).await?;
+            let top = match snapshot {
+                // An origin, which the server would not show as a snapshot.
+                Some(id) if all.iter().any(|it| it["parentID"] == id) => Some(id),
+                Some(name) => {
+                    let found: Value =
+                        api.parse(api.send(api.control(Method::GET, &route(&name)?)).await?).await?;
+                    found["snapshotID"].as_str().map(String::from)
+                }
+                None => None,
+            };
+            lineage::print(&all, top.as_deref(), json)?;
         }
         Command::Diff { snapshot, from, path, limit } => {
             let request = api.unhurried(Method::GET, &(route(&snapshot)? + "/diff"));
@@ -128,7 +156,7 @@ fn change_row(change: &Value, _: Timestamp) -> [Option<String>; 4] {
     [text("change"), text("type"), what, text("path")]
 }
 
-fn row(snapshot: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
+pub fn row(snapshot: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
     let text = |value: &Value| value.as_str().map(String::from);
     let time = |key: &str| text(&snapshot[key])?.parse::<Timestamp>().ok();
     [
@@ -137,7 +165,7 @@ fn row(snapshot: &Value, now: Timestamp) -> [Option<String>; COLUMNS.len()] {
         text(&snapshot["sandboxID"]),
         text(&snapshot["parentID"]),
         Some(if snapshot["memory"] == true { "disk+memory" } else { "disk" }.into()),
-        snapshot["exclusiveBytes"].as_u64().map(|bytes| ByteSize(bytes).display().iec().to_string()),
+        snapshot["exclusiveBytes"].as_u64().map(list::size),
         text(&snapshot["durability"]),
         time("createdAt").map(|at| list::brief(now.duration_since(at))),
         time("expiresAt").map(|at| list::brief(at.duration_since(now))),

@@ -12,6 +12,7 @@ pub struct Wish {
     /// Start from its disk alone, and import it from its registry if the store lacks it
     #[arg(long)]
     pub cold: bool,
+    /// How many CPUs
     #[arg(long, value_name = "COUNT")]
     cpu: Option<u32>,
     /// Such as 2GiB; a bare number is MiB
@@ -23,6 +24,7 @@ pub struct Wish {
     /// A variable for its commands; with no value, the one that it has here
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     env: Vec<(String, String)>,
+    /// A label, by which `aenv job` finds it; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     metadata: Vec<(String, String)>,
     /// A further drive: path=/data[,from=IMAGE][,folder=DIR][,size=SIZE][,ro|rw]

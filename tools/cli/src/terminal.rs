@@ -15,8 +15,8 @@ nix::ioctl_read_bad!(read_window_size, nix::libc::TIOCGWINSZ, nix::libc::winsize
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Size {
-    cols: u16,
-    rows: u16,
+    pub cols: u16,
+    pub rows: u16,
 }
 
 impl Size {

@@ -1,4 +1,7 @@
 //! What `aenv-image` and `aenv-cache` share: how they start, print and fail.
+//!
+//! A command returns a [`Report`], which has both its JSON and its text, and [`run`] prints the one that was asked for.
+//! `aenv-image` works on the store itself, and `aenv-cache` asks blockd, or a server over HTTP.
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -66,7 +69,7 @@ pub async fn run(
 
 /// The same, for a command that may need no settings.
 pub async fn run_as_is(program: &str, json: bool, command: impl Future<Output = Result<Report>>) -> ExitCode {
-    aenv_settings::init_logging("warn");
+    aenv_telemetry::init_logging("warn", aenv_settings::LogFormat::Text);
     aenv_settings::share_files_with_group();
     let outcome = async {
         let report = command.await?;

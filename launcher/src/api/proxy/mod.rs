@@ -29,7 +29,11 @@ use exchange::Target;
 /// Takes the requests that are meant for a sandbox, and lets the others go on to the API.
 pub async fn divert(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     match Route::of(&mut request) {
-        Ok(Some(route)) => pass_on(&api, route, request).await.into_response(),
+        Ok(Some(route)) => {
+            let response = pass_on(&api, route, request).await.into_response();
+            aenv_telemetry::request::count_for_guest(response.status());
+            response
+        }
         Ok(None) => next.run(request).await,
         Err(error) => ApiError::from(error).into_response(),
     }

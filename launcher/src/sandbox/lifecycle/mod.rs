@@ -183,7 +183,8 @@ impl Lifecycle {
             ended: None,
         };
         this.journal.note(this.record.state.name());
-        tokio::spawn(this.run(inbox, may_be_frozen));
+        let span = aenv_telemetry::sandbox_span(&this.record.id);
+        tokio::spawn(tracing::Instrument::instrument(this.run(inbox, may_be_frozen), span));
         sandbox
     }
 
