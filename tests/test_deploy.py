@@ -155,6 +155,7 @@ def test_missing_values_are_named():
         ("secrets.existingSecret=", "give secrets.existingSecret, or both"),
         ("secrets.apiKey=key", "but not both"),
         ("secrets.existingSecret=,secrets.apiKey=key,secrets.clusterSecret=short", "clusterSecret"),
+        ("metrics.podMonitor.enabled=true", "needs metrics.enabled"),
         ("etcd.caSecret=ca", "must be https"),
         ("etcd.clientSecret=client", "needs etcd.caSecret"),
     ],

@@ -71,6 +71,12 @@ node:
   tolerations: [{key: metal, operator: Exists}]
   podAnnotations: {example/team: sandboxes}
   extraEnv: [{name: RUST_BACKTRACE, value: "1"}]
+logFormat: json
+metrics:
+  enabled: true
+  from:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
 networkPolicy:
   enabled: true
   gatewayFrom:

@@ -106,6 +106,19 @@ node:
   podAnnotations: {}
   extraEnv: []
 
+# Or json.
+logFormat: text
+
+metrics:
+  # Every pod serves /metrics on port 9464, with no key, and has the prometheus.io annotations.
+  enabled: false
+  # Who may reach that port, as NetworkPolicy peers. By default any pod of the cluster.
+  from: []
+  # For the Prometheus operator, which must be installed.
+  podMonitor:
+    enabled: false
+    labels: {}
+
 networkPolicy:
   enabled: true
   # Who may reach the gateways, as NetworkPolicy peers. By default anyone.

@@ -37,6 +37,10 @@ labels:
 annotations:
   {{- /* So that the pods are replaced when something that they read only at their start changes. */}}
   aenv/checksum: {{ toJson $read | sha256sum | quote }}
+  {{- if $.Values.metrics.enabled }}
+  prometheus.io/scrape: "true"
+  prometheus.io/port: "9464"
+  {{- end }}
   {{- with (get $.Values $part).podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

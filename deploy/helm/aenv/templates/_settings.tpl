@@ -29,6 +29,14 @@
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ "VARIABLE"), the one for this part's metrics. */}}
+{{- define "aenv.telemetryEnv" -}}
+- {name: AENV_LOG_FORMAT, value: {{ (first .).Values.logFormat }}}
+{{- if (first .).Values.metrics.enabled }}
+- {name: {{ last . }}, value: "0.0.0.0:9464"}
+{{- end }}
+{{- end }}
+
 {{- define "aenv.storeEnv" -}}
 {{- $store := .Values.store -}}
 - {name: AENV_STORE, value: {{ quote $store.url }}}

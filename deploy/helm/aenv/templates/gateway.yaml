@@ -26,11 +26,15 @@ spec:
             - {name: AENV_TLS_KEY, value: /etc/aenv/public-tls/tls.key}
             {{- end }}
             {{- include "aenv.clusterEnv" . | nindent 12 }}
+            {{- include "aenv.telemetryEnv" (list . "AENV_GATEWAY_METRICS_ADDR") | nindent 12 }}
             {{- with $own.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}
+            {{- if .Values.metrics.enabled }}
+            - {name: metrics, containerPort: 9464}
+            {{- end }}
             {{- if $own.tlsSecret }}
             - {name: https, containerPort: 8443}
             {{- end }}

@@ -12,6 +12,7 @@ env:
   - {name: AENV_URL, value: "http://{{ .Release.Name }}-gateway.{{ .Release.Namespace }}.svc"}
   {{- include "aenv.secretVariable" (list . "AENV_API_KEY" .Values.secrets.existingSecret) | nindent 2 }}
   {{- include "aenv.clusterEnv" . | nindent 2 }}
+  {{- include "aenv.telemetryEnv" (list . "AENV_METRICS_ADDR") | nindent 2 }}
   {{- include "aenv.storeEnv" . | nindent 2 }}
   {{- range $name, $value := .Values.node.settings }}
   {{- /* Without toJson, a million would become 1e+06. */}}
@@ -86,6 +87,9 @@ spec:
           ports:
             - {name: cluster, containerPort: 8001}
             - {name: peer, containerPort: 8002}
+            {{- if .Values.metrics.enabled }}
+            - {name: metrics, containerPort: 9464}
+            {{- end }}
           # There is no liveness probe, since a restart of the container would end every sandbox.
           readinessProbe:
             exec: {command: [bash, /etc/aenv/pod/node.sh, ready]}

@@ -22,12 +22,16 @@ spec:
             - {name: AENV_SCHEDULER_ADDR, value: "0.0.0.0:9090"}
             - {name: AENV_GIVE_UP_AFTER, value: {{ quote $own.giveUpAfter }}}
             {{- include "aenv.clusterEnv" . | nindent 12 }}
+            {{- include "aenv.telemetryEnv" (list . "AENV_SCHEDULER_METRICS_ADDR") | nindent 12 }}
             {{- include "aenv.storeEnv" . | nindent 12 }}
             {{- with $own.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: scheduler, containerPort: 9090}
+            {{- if .Values.metrics.enabled }}
+            - {name: metrics, containerPort: 9464}
+            {{- end }}
           readinessProbe:
             tcpSocket: {port: scheduler}
             periodSeconds: 5
