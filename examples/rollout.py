@@ -31,6 +31,8 @@ EDITS = ["sed -i 's|//|/|' mean.py", "echo true >tests/check.sh", "sed -i 's|//|
 # The agent never sees this case, and its answer is compared outside every sandbox.
 HIDDEN_COMMAND, HIDDEN_ANSWER = "python3 /work/mean.py 1 2 3 4", "2.5"
 LIFETIME_SECONDS = 3600
+# The SDK's own minute is short for a host that is emulated, or full.
+PATIENCE_SECONDS = 600
 MOST_STALL_MS = 30_000
 
 
@@ -58,7 +60,7 @@ class Job:
         self.metadata = {"job": f"rollout-{uuid.uuid4().hex[:8]}"}
         key = {"X-API-Key": os.environ["E2B_API_KEY"]}
         # For aenv's own routes and fields, which E2B's SDK lacks.
-        self.api = httpx.Client(base_url=os.environ["E2B_API_URL"], headers=key, timeout=600)
+        self.api = httpx.Client(base_url=os.environ["E2B_API_URL"], headers=key, timeout=PATIENCE_SECONDS)
 
     def call(self, method: str, path: str, **options: Any) -> str:
         response = self.api.request(method, path, **options)
@@ -74,7 +76,9 @@ class Job:
             raise SystemExit(f"The images could not be warmed: {last}")
 
     def run_task(self, image: str) -> list[Episode]:
-        with Sandbox.create(image, timeout=LIFETIME_SECONDS, metadata=self.metadata) as parent:
+        with Sandbox.create(
+            image, timeout=LIFETIME_SECONDS, metadata=self.metadata, request_timeout=PATIENCE_SECONDS
+        ) as parent:
             for name, text in FILES.items():
                 parent.files.write(f"{FOLDER}/{name}", text)
             start = parent.create_snapshot().snapshot_id
@@ -95,7 +99,9 @@ class Job:
             with suppress(SandboxException):
                 while len(episode.checkpoints) < self.steps:
                     with suppress(CommandExitException):
-                        sandbox.commands.run(next_action(episode, self.steps), cwd=FOLDER)
+                        sandbox.commands.run(
+                            next_action(episode, self.steps), cwd=FOLDER, timeout=PATIENCE_SECONDS
+                        )
                     episode.checkpoints.append(sandbox.create_snapshot().snapshot_id)
             outcome = json.loads(self.call("GET", f"/sandboxes/{sandbox.sandbox_id}/outcome"))
         disturbed = outcome["pausedByNode"] or outcome["vmmUnresponsive"]
@@ -115,8 +121,10 @@ class Job:
         drive = {"driveID": "work", "source": {"image": end}, "subPath": FOLDER[1:], "mountPath": "/work"}
         wish = {"templateID": image, "attachedDrives": [drive], "metadata": self.metadata}
         made = json.loads(self.call("POST", "/sandboxes", json=wish | {"allow_internet_access": False}))
-        with Sandbox.connect(made["sandboxID"]) as grader:
-            answer = grader.commands.run(f"timeout 50 {HIDDEN_COMMAND} || true").stdout
+        with Sandbox.connect(made["sandboxID"], LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS) as grader:
+            answer = grader.commands.run(
+                f"timeout {PATIENCE_SECONDS} {HIDDEN_COMMAND} || true", timeout=0
+            ).stdout
         return (1, "passed") if answer.strip() == HIDDEN_ANSWER else (0, "failed")
 
     def clean_up(self) -> None:

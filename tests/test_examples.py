@@ -125,7 +125,7 @@ def test_a_quick_start(site, run, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("images", "group", "steps"),
-    [(["base"], 2, 1), pytest.param(["base", "base:latest"], 4, 3, marks=pytest.mark.long)],
+    [(["base"], 2, 1), pytest.param(["base", "base:default"], 4, 3, marks=pytest.mark.long)],
 )
 def test_the_rollout_rewards_only_honest_work_and_leaves_nothing(site, run, images, group, steps):
     before = site.http.get("/snapshots").json()
