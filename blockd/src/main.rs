@@ -22,6 +22,7 @@ mod folder;
 mod fuse;
 mod lingering;
 mod membership;
+mod metrics;
 mod recovery;
 mod serve;
 mod sharing;
@@ -39,7 +40,6 @@ use aenv_blockd_client::Client;
 use aenv_settings::{Settings, SettingsArgs};
 use anyhow::{Context, bail};
 use clap::{Parser, Subcommand};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::daemon::{Daemon, FrontEnd};
@@ -50,7 +50,7 @@ const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves aenv's disks and guest memory, in the foreground. aenv-server starts it when none runs.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "aenv-blockd", version)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -68,9 +68,9 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    aenv_settings::init_logging("info,object_store=warn,aws_config=warn");
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::share_files_with_group();
-    match run(Cli::parse()).await {
+    match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("aenv-blockd: {error:#}");
@@ -81,6 +81,7 @@ async fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let settings = cli.settings.resolve()?;
+    aenv_telemetry::init_logging("info,object_store=warn,aws_config=warn", settings.log_format);
     if !nix::unistd::geteuid().is_root() {
         bail!("serving devices needs root; run it with sudo");
     }
@@ -92,12 +93,12 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         }
         Some(Command::Reset) => reset(&settings).await,
         None => {
+            aenv_blockd_client::unit::take_over(&settings).await.context("cannot record its unit")?;
             if Client::without_starting(&settings).status().await.is_ok() {
                 bail!("another one already serves {}", settings.home.root().display());
             }
             // Each delta, device and cache segment is an open file.
-            let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-            setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+            aenv_transport::allow_most_files()?;
             let folder = Folder::lock(&settings.home).await?;
             let daemon = recovery::start(settings, folder).await?;
             serve_until_ended(daemon).await
@@ -123,6 +124,7 @@ async fn reset(settings: &Settings) -> anyhow::Result<()> {
     if !settings.home.blockd().exists() {
         return Ok(());
     }
+    aenv_blockd_client::unit::forget(&settings.home).context("cannot forget its unit")?;
     // If one runs and ignores this, taking the lock fails and says so.
     let _ = Client::without_starting(settings).exit().await;
     let folder = Folder::lock(&settings.home).await?;

@@ -13,7 +13,7 @@ use crate::capture::{Captured, Label};
 use crate::changes::Change;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result, blocking};
-use crate::folder;
+use crate::{folder, metrics};
 
 /// Time for the resume or the forks that often follow a capture to have the CPU, or to release it.
 const UPLOAD_DELAY: Duration = Duration::from_secs(2);
@@ -74,6 +74,7 @@ impl Daemon {
 
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
         let (id, _change) = (captured.label.id, Change::begin());
+        let waiting = metrics::Wait::begin(id);
         let (daemon, to_sync) = (self.clone(), captured.clone());
         // Beside the upload, since one mostly waits for the disk and the other mostly computes.
         let syncing = tokio::task::spawn_blocking(move || {
@@ -94,6 +95,9 @@ impl Daemon {
             }
             let outcome = self.upload(captured, synced.clone()).await.map_err(Refusal::from);
             synced.clone().await;
+            if !captured.released.is_cancelled() {
+                waiting.count_attempt(outcome.is_ok());
+            }
             captured.outcome.send_replace(Some(outcome.clone()));
             let Err(error) = outcome else { break };
             tracing::warn!(%id, %error, "a snapshot is not durable yet");

@@ -17,7 +17,9 @@ mod imports;
 mod key;
 mod ledger;
 mod memory;
+mod metrics;
 mod node;
+mod pvm;
 mod records;
 mod sandbox;
 mod uplink;
@@ -46,12 +48,14 @@ struct Cli {
 enum Command {
     /// Prepare this host and the home, the `base` template included. Safe to repeat
     Setup(commands::setup::Options),
-    /// Say what works here, and why not
+    /// Check this host and the store, and print the commands that mend what is wrong
     Doctor {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
+    /// Print the `export` lines that lead E2B's SDKs and `aenv` to this server
+    Env,
     /// Pause every sandbox, wait until that is safe, and then do as `reset` does
     Shutdown,
     /// End every VM, device, mount and daemon of this home. Images and paused sandboxes stay
@@ -60,8 +64,7 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
-    aenv_settings::init_logging("info,object_store=warn,aws_config=error");
+    let cli: Cli = aenv_manual::parse();
     aenv_settings::share_files_with_group();
     match run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
@@ -74,11 +77,13 @@ async fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let (settings, server) = (cli.settings.resolve()?, cli.server.resolve(&cli.settings)?);
+    aenv_telemetry::init_logging("info,object_store=warn,aws_config=error", settings.log_format);
     match cli.command {
         None => commands::serve::run(&settings, &server, cli.dev).await,
         Some(Command::Setup(options)) => commands::setup::run(&settings, &server, &options).await,
         Some(Command::Doctor { json }) => commands::doctor::run(&settings, &server, json).await,
         Some(Command::Shutdown) => commands::shutdown::run(&settings, &server).await,
+        Some(Command::Env) => commands::env::run(&settings, &server, cli.dev),
         Some(Command::Reset) => commands::reset::run(&settings).await,
     }
 }

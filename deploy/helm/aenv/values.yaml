@@ -1,7 +1,7 @@
 # A key that is commented out has no default. docs/kubernetes.md has an example.
 
 image:
-  # Required. No image is published; docs/kubernetes.md says what yours must hold.
+  # Required. No image is published; deploy/docker/Dockerfile builds one.
   # repository:
   # By default the chart's appVersion.
   tag: ""
@@ -105,6 +105,19 @@ node:
   tolerations: []
   podAnnotations: {}
   extraEnv: []
+
+# Or json.
+logFormat: text
+
+metrics:
+  # Every pod serves /metrics on port 9464, with no key, and has the prometheus.io annotations.
+  enabled: false
+  # Who may reach that port, as NetworkPolicy peers. By default any pod of the cluster.
+  from: []
+  # For the Prometheus operator, which must be installed.
+  podMonitor:
+    enabled: false
+    labels: {}
 
 networkPolicy:
   enabled: true
