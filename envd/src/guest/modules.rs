@@ -27,7 +27,11 @@ pub(super) fn prepare() -> Result<(), StepError> {
     bind(SPARE_DIR, &folder)?;
     make_read_only(&folder)?;
     bind("/init", &helper)?;
-    fs::write("/proc/sys/kernel/modprobe", helper).step("name the helper for modules")
+    match fs::write("/proc/sys/kernel/modprobe", helper) {
+        // A kernel that was built without modules.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        named => named.step("name the helper for modules"),
+    }
 }
 
 /// Loads a module by its name or an alias. Each line of the index is one of those, and then the files that it needs.
