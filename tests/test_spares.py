@@ -14,7 +14,8 @@ from support.node import SPARES
 def memory_file(node):
     """The name of the one guest's, which starts with its inode number."""
     [vmm] = node.vmms()
-    [inode] = {line.split()[4] for line in Path(f"/proc/{vmm}/maps").open() if line.endswith("memory\n")}
+    maps = Path(f"/proc/{vmm}/maps").read_text().splitlines()
+    [inode] = {line.split()[4] for line in maps if line.endswith("memory")}
     return f"{int(inode):016x}.memory"
 
 
