@@ -10,6 +10,7 @@ from e2b import Sandbox
 
 from support import MIB, PATIENT, eventually, on_both_vmms
 from support.memory import cached_bytes, guest_bytes, status_bytes, swap_out, swap_space
+from support.node import SPARES
 
 pytestmark = on_both_vmms
 
@@ -229,17 +230,17 @@ def test_each_child_has_the_time_and_is_someone_else(node):
 
 
 def test_no_connection_outlives_its_slot(node):
-    def slot():
-        [vmm] = node.vmms()
-        return Path(f"/proc/{vmm}/cgroup").read_text()
+    def slot(sandbox):
+        return Path(f"/proc/{node.vmm_of(sandbox.sandbox_id)}/cgroup").read_text()
 
     with httpx.Client(base_url=node.url, timeout=900, trust_env=False) as pooled:
         old = Sandbox.create(**PATIENT)
-        old_slot, old_token = slot(), token_of(node, old)
+        old_slot, old_token = slot(old), token_of(node, old)
         assert read_hostname(pooled, old.sandbox_id, old_token).text.strip() == old.sandbox_id
         old.kill()
-        new = Sandbox.create(**PATIENT)
-        assert slot() == old_slot
+        # Its slot is made again as a spare, and other spares may be taken first.
+        created = (Sandbox.create(**PATIENT) for _ in range(SPARES + 1))
+        new = next(sandbox for sandbox in created if slot(sandbox) == old_slot)
         assert read_hostname(pooled, new.sandbox_id, token_of(node, new)).text.strip() == new.sandbox_id
         assert read_hostname(pooled, old.sandbox_id, old_token).status_code == 502
         assert read_hostname(pooled, new.sandbox_id, old_token).status_code == 401
