@@ -8,7 +8,7 @@ import pytest
 from e2b import Sandbox
 
 from support import PATIENT, eventually, on_both_vmms
-from support.node import SPARES
+from support.node import SPARES, Node
 
 
 def memory_file(node):
@@ -61,3 +61,16 @@ def test_a_start_takes_a_waiting_firecracker_and_a_spare_disk_and_passes_over_th
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: "spare" not in node.processes().values(), "they have died")
     assert Sandbox.create(**PATIENT).commands.run("echo whole", **PATIENT).stdout == "whole\n"
+
+
+def test_a_node_whose_home_others_cannot_see_keeps_its_spares(fallback):
+    with Node(**fallback) as hidden, Node(**fallback) as other:
+        hidden.run("aenv-server", "setup")
+        hidden.start().await_blank()
+        slots = hidden.home / "server/slots"
+        eventually(lambda: len(hidden.slots()) == SPARES, "the spares are there")
+        # As from another mount namespace.
+        slots.rename(slots.with_name("elsewhere"))
+        other.start()
+        slots.with_name("elsewhere").rename(slots)
+        assert hidden.for_sdk().create().commands.run("echo whole", **PATIENT).stdout == "whole\n"

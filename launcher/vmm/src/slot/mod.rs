@@ -41,6 +41,7 @@ struct Pool {
     dir: PathBuf,
     /// Tells this pool's users and cgroups from those of others on the machine.
     number: u32,
+    _in_use: fs::File,
     state: Mutex<State>,
 }
 
@@ -192,7 +193,8 @@ impl Pool {
     fn open(dir: &Path) -> Result<Self> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
         let dir = made.and_then(|()| dir.canonicalize()).step(format_args!("make {}", dir.display()))?;
-        let number = registry::number_of(&dir).step("register the pool of slots, which needs root")?;
+        let (number, _in_use) =
+            registry::number_of(&dir).step("register the pool of slots, which needs root")?;
         let cgroup = Cgroup::of_pool(number);
         cgroup.create_for_children().step("make the pool's cgroup")?;
         let mut inherited = BTreeSet::new();
@@ -201,7 +203,7 @@ impl Pool {
             inherited.extend(entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()));
         }
         let state = State { existing: inherited.clone(), inherited };
-        Ok(Self { dir, number, state: state.into() })
+        Ok(Self { dir, number, _in_use, state: state.into() })
     }
 
     fn cgroup(&self, index: u32) -> Cgroup {

@@ -15,12 +15,17 @@ const REGISTRY: &str = "/run/aenv/pools";
 /// Keeps every user ID below 2³¹, where some programs take it for negative.
 const MAX_POOLS: u32 = 4000;
 
-/// The number that `dir` already has, or else a new one.
-pub fn number_of(dir: &Path) -> io::Result<u32> {
+/// The number that `dir` already has, or else a new one. It is not taken back while the file is open.
+pub fn number_of(dir: &Path) -> io::Result<(u32, File)> {
     fs::create_dir_all(REGISTRY)?;
     let lock = File::open(REGISTRY)?;
     lock.lock()?;
-    let number = find_or_claim(dir);
+    let number = find_or_claim(dir).and_then(|number| {
+        let cgroup = Cgroup::of_pool(number);
+        fs::create_dir_all(cgroup.path())?;
+        let in_use = File::open(cgroup.path())?;
+        in_use.lock_shared().map(|()| (number, in_use))
+    });
     // Not left to the close, since a child that is being spawned may share the descriptor.
     lock.unlock()?;
     number
@@ -34,7 +39,10 @@ fn find_or_claim(dir: &Path) -> io::Result<u32> {
             return Ok(number);
         }
         // A pool that was deleted without a reset keeps its number until its last VM has ended.
-        if matches!(owner.try_exists(), Ok(false)) && Cgroup::of_pool(number).remove().is_ok() {
+        if matches!(owner.try_exists(), Ok(false))
+            && !is_open(number)
+            && Cgroup::of_pool(number).remove().is_ok()
+        {
             give_up(number)?;
         }
     }
@@ -44,6 +52,11 @@ fn find_or_claim(dir: &Path) -> io::Result<u32> {
         (0..MAX_POOLS).find(is_free).ok_or_else(|| io::Error::other(format!("{REGISTRY} is full")))?;
     symlink(dir, link(number))?;
     Ok(number)
+}
+
+/// The folder of a pool in another mount namespace may look deleted from here.
+fn is_open(number: u32) -> bool {
+    File::open(Cgroup::of_pool(number).path()).is_ok_and(|cgroup| cgroup.try_lock().is_err())
 }
 
 pub fn give_up(number: u32) -> io::Result<()> {
