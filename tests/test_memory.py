@@ -234,13 +234,18 @@ def test_no_connection_outlives_its_slot(node):
         return Path(f"/proc/{node.vmm_of(sandbox.sandbox_id)}/cgroup").read_text()
 
     with httpx.Client(base_url=node.url, timeout=900, trust_env=False) as pooled:
-        old = Sandbox.create(**PATIENT)
-        old_slot, old_token = slot(old), token_of(node, old)
-        assert read_hostname(pooled, old.sandbox_id, old_token).text.strip() == old.sandbox_id
-        old.kill()
-        # Its slot is made again as a spare, and other spares may be taken first.
-        created = (Sandbox.create(**PATIENT) for _ in range(SPARES + 1))
-        new = next(sandbox for sandbox in created if slot(sandbox) == old_slot)
-        assert read_hostname(pooled, new.sandbox_id, token_of(node, new)).text.strip() == new.sandbox_id
+        # A new spare takes the lowest free slot, so with one sandbox at a time some slot soon comes round again.
+        ended = {}
+        for _ in range(2 * SPARES + 4):
+            new = Sandbox.create(**PATIENT)
+            place, token = slot(new), token_of(node, new)
+            assert read_hostname(pooled, new.sandbox_id, token).text.strip() == new.sandbox_id
+            if place in ended:
+                break
+            ended[place] = new, token
+            new.kill()
+        else:
+            pytest.fail("no slot was used twice")
+        old, old_token = ended[place]
         assert read_hostname(pooled, old.sandbox_id, old_token).status_code == 502
         assert read_hostname(pooled, new.sandbox_id, old_token).status_code == 401
