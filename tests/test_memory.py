@@ -51,6 +51,38 @@ def last_capture(node):
     return map(int, re.findall(r"bytes_read=(\d+) \S*bytes_written=(\d+)", log)[-1])
 
 
+def test_a_resume_keeps_the_memory_file_unless_others_use_it_and_sees_no_stale_page(node):
+    def memory_file(sandbox):
+        maps = Path(f"/proc/{node.vmm_of(sandbox.sandbox_id)}/maps").read_text().splitlines()
+        [inode] = {line.split()[4] for line in maps if line.endswith("memory")}
+        return inode
+
+    sandbox = Sandbox.create(**PATIENT)
+    blanks = memory_file(sandbox)
+    fill(sandbox, "kept", 2)
+    fill(sandbox, "rewritten", 2)
+    pause_and_resume(sandbox)
+    own = memory_file(sandbox)
+    assert own != blanks
+
+    # The same pages each time, and read first, so that the host has cached their old bytes.
+    rewrite = "dd if=/dev/urandom of=rewritten bs=1M count=2 iflag=fullblock conv=notrunc status=none"
+    for between in [lambda: None, lambda: sandbox.create_snapshot(request_timeout=900), node.await_durable]:
+        assert_intact(sandbox, "kept", "rewritten")
+        expected = sh(sandbox, f"cd /dev/shm; {rewrite}; md5sum rewritten | tee rewritten.md5")
+        between()
+        pause_and_resume(sandbox)
+        assert memory_file(sandbox) == own
+        assert sh(sandbox, "cd /dev/shm; md5sum rewritten") == expected
+
+    first, second = fork(sandbox, 2)
+    shared = memory_file(first)
+    sh(first, f"cd /dev/shm; {rewrite}")
+    pause_and_resume(first)
+    assert memory_file(first) != shared == memory_file(second)
+    assert sh(second, "cd /dev/shm; md5sum rewritten") == expected
+
+
 @pytest.mark.long
 def test_memory_above_the_hole_restores_exactly(node):
     created = node.http.post("/sandboxes", json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})

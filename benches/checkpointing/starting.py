@@ -33,16 +33,24 @@ def starts(bench: Bench) -> None:
         for kept in [Times(), *[times] * bench.counts.rounds]:
             with bench.bare_vm() as vm, kept.of("bare restore"):
                 vm.restore()
-            for name, template in [("create from a snapshot", snapshot), ("create from an image", "base")]:
-                with ExitStack() as created, kept.of(name):
-                    created.enter_context(node.create(template)).run("true")
+            with ExitStack() as created, kept.of("create from an image"):
+                created.enter_context(node.create("base")).run("true")
+            with ExitStack() as created:
+                with kept.of("create from a snapshot"):
+                    young = created.enter_context(node.create(snapshot))
+                    young.run("true")
+                # Until now it has shared its template's memory file, so it needs a new one.
+                young.post("pause?wait=durable")
+                with kept.of("first resume"):
+                    young.resume()
+                    young.run("true")
             with kept.of("resume"):
                 sandbox.resume()
                 sandbox.run("true")
             sandbox.post("pause?wait=durable")
     times.show()
-    times.compare("create from a snapshot", "bare restore", 1.25)
-    times.compare("resume", "bare restore", 1.25)
+    for name in ["create from a snapshot", "resume", "first resume"]:
+        times.compare(name, "bare restore", 1.25)
     times.compare("create from an image", "create from a snapshot", 2)
 
 

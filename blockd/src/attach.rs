@@ -76,6 +76,7 @@ impl Daemon {
         if let (Some(Memory { file, .. }), Some(OpenMemory { source: Some(id), is_blank, .. })) =
             (&attachment.memory, &memory)
         {
+            self.lingering.forget_paused(*id);
             if *is_blank {
                 self.lingering.keep_blank(*id, file.clone());
             } else if is_template && self.captured(*id).is_none() {
@@ -106,11 +107,14 @@ impl Daemon {
         Ok(attached)
     }
 
-    pub async fn detach(&self, owner: &str) -> Result<()> {
+    pub async fn detach(self: &Arc<Self>, owner: &str) -> Result<()> {
         // Before waiting for a turn: a capture may be stuck behind a held request.
         self.attachment(owner).inspect(|attachment| attachment.close());
         let _turn = self.lock_owner(owner).await;
-        self.remove_attachment(owner).await
+        let Some(attachment) = self.attachment(owner) else { return Ok(()) };
+        self.remove_attachment(owner).await?;
+        self.hand_down_memory(&attachment).await;
+        Ok(())
     }
 
     /// The one file for this snapshot's memory, made by `make` if there is no healthy one.
@@ -175,7 +179,7 @@ impl Daemon {
                 opened.record_reads_of(&device);
                 device
             });
-            attachment.memory = Some(Memory { file, sink });
+            attachment.memory = Some(Memory::new(file, sink));
         }
         for opened @ Opened { layers, .. } in disks {
             let device =

@@ -60,6 +60,14 @@ pub struct Disk {
 pub struct Memory {
     pub file: Arc<MemoryFile>,
     pub sink: Arc<Device>,
+    /// The latest capture, if the guest may be resumed from it.
+    pub heir: Mutex<Option<SnapshotId>>,
+}
+
+impl Memory {
+    pub fn new(file: Arc<MemoryFile>, sink: Arc<Device>) -> Self {
+        Self { file, sink, heir: Mutex::default() }
+    }
 }
 
 /// A memory file, served for as long as anyone holds it.

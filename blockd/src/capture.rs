@@ -145,6 +145,11 @@ impl Daemon {
             self.stop_keeping(id)?;
             return Err(Error::file(self.capture_path(id))(error));
         }
+        if let Some(served) = &attachment.memory {
+            // A blank's file must be new, so that its first reads are recorded.
+            let is_heir = captured.label.checkpoint.is_none() && !captured.disks.is_empty();
+            *served.heir.lock() = is_heir.then_some(id);
+        }
         self.start_upload(captured);
         Ok(())
     }

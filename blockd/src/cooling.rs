@@ -27,6 +27,7 @@ impl Daemon {
                 daemon.cool_devices();
                 daemon.scratch.cool();
                 daemon.registry.cache().inspect(|cache| cache.cool());
+                daemon.registry.close_idle();
                 return_freed_heap();
                 Ok(())
             };

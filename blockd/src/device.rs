@@ -72,7 +72,7 @@ pub enum Users {
 }
 
 pub struct Device {
-    /// Random and never used again. It is the inode number on FUSE, so no cached page outlives its device.
+    /// Random. It is the inode number on FUSE, so no cached page outlives its device, except by [`crate::succession`].
     pub number: u64,
     pub role: Role,
     pub volume: Volume,

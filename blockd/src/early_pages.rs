@@ -1,8 +1,8 @@
 //! Which pages of its memory a restored guest wants first.
 //!
-//! Each capture has a memory file of its own, which the host has never cached. So a resumed guest would wait for
-//! blockd some four hundred times, one after the other, before it answered its first command. It needs much the
-//! same pages as it did the last time, and those are read into the host's cache together while its VMM starts.
+//! A new memory file has nothing in the host's cache. So a resumed guest would wait for blockd some four hundred
+//! times, one after the other, before it answered its first command. It needs much the same pages as it did the
+//! last time, and those are read into the host's cache together while its VMM starts.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ const MOST_NOTED: u64 = 28 << 20;
 const MOST_PIECES: usize = (40 << 20) / PIECE as usize;
 const PIECE: u64 = 32 << 10;
 /// The kernel reads no more than this for one piece of advice.
-const LONGEST_RUN: u64 = 128 << 10;
+pub const LONGEST_RUN: u64 = 128 << 10;
 /// A page that was read ahead looks wanted whether or not it was. So each time one piece in this many is left
 /// out, and comes back only if the guest asks for it.
 const LEFT_OUT: usize = 8;
@@ -30,6 +30,7 @@ struct Noted {
     /// The others.
     faults: Vec<Range<u64>>,
     fault_bytes: u64,
+    is_closed: bool,
 }
 
 impl EarlyPages {
@@ -39,10 +40,18 @@ impl EarlyPages {
         (noted.read_ahead.iter().map(|run| run.end - run.start).sum(), noted.fault_bytes)
     }
 
+    /// Notes no more.
+    pub fn close(&self) {
+        self.0.lock().is_closed = true;
+    }
+
     pub fn note(&self, read: Range<u64>) {
         let mut noted = self.0.lock();
         let ahead = noted.read_ahead.get(noted.read_ahead.partition_point(|run| run.end < read.end));
-        if noted.fault_bytes < MOST_NOTED && ahead.is_none_or(|run| read.start < run.start) {
+        if !noted.is_closed
+            && noted.fault_bytes < MOST_NOTED
+            && ahead.is_none_or(|run| read.start < run.start)
+        {
             noted.fault_bytes += read.end - read.start;
             noted.faults.push(read);
         }

@@ -27,6 +27,7 @@ mod recovery;
 mod serve;
 mod sharing;
 mod stalls;
+mod succession;
 mod thread;
 mod ublk;
 mod upload;

@@ -100,8 +100,11 @@ impl Daemon {
             self.kept.lock().insert(id, Kept { is_guests, _hold: self.registry.hold_own(id) });
         }
         let is_starting_anew = self.was_fenced();
-        self.registry
-            .enrol(Membership { is_starting_anew, ..Membership::node(self.id, self.settings.home.root()) });
+        let who = Membership { is_starting_anew, ..Membership::node(self.id, self.settings.home.root()) };
+        let daemon = Arc::downgrade(self);
+        self.registry.enrol_shedding(who, move || {
+            daemon.upgrade().inspect(|daemon| daemon.lingering.give_way_to_collector());
+        });
         let (registry, mark) = (self.registry.clone(), self.folder.fenced());
         tokio::spawn(async move {
             if is_starting_anew {

@@ -222,7 +222,7 @@ impl Daemon {
                 Role::Sink => sink = Some(device),
             }
         }
-        let memory = file.zip(sink).map(|(file, sink)| Memory { file, sink });
+        let memory = file.zip(sink).map(|(file, sink)| Memory::new(file, sink));
         Ok(Some(Attachment {
             fuse_id,
             owner,

@@ -68,6 +68,7 @@ impl Daemon {
         if let Some(captured) = self.captured(id) {
             self.forget(id)?;
             captured.released.cancel();
+            self.lingering.forget_paused(id);
         }
         self.stop_keeping(id)
     }

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -23,6 +24,7 @@ use crate::{
 
 /// The memory for layers that are kept decoded after their last use, and as much again for stacks.
 const KEPT_OPEN: u64 = 64 << 20;
+const SANDBOXES_STAY: Duration = Duration::from_secs(30);
 const SNAPSHOT_RECORDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const CONCURRENT_LOADS: usize = 32;
 
@@ -78,6 +80,15 @@ impl Registry {
 
     pub fn cache(&self) -> Option<&Cache> {
         self.shared.cache.as_deref()
+    }
+
+    /// Lets go of sandboxes' own layers and stacks that have not been opened for a while. Most have been replaced
+    /// by a later capture's, and would only fill the memory that is set aside for images.
+    pub fn close_idle(&self) {
+        let Some(since) = Instant::now().checked_sub(SANDBOXES_STAY) else { return };
+        let is_sandboxes = |stack: &Stack| stack.layers().last().is_some_and(|layer| layer.is_mergeable());
+        self.shared.stacks.lock().drop_idle(since, is_sandboxes);
+        self.shared.layers.lock().drop_idle(since, Layer::is_mergeable);
     }
 
     pub fn catalogue(&self) -> Catalogue {

@@ -14,6 +14,7 @@
 
 mod convert;
 mod delta;
+mod differences;
 mod free_blocks;
 mod layers;
 mod merge;

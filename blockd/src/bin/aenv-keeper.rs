@@ -11,17 +11,23 @@ use std::fs::{self, File};
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
+use fuse_backend_rs::abi::fuse_abi::{NotifyInvalInodeOut, NotifyOpcode, OutHeader};
+use nix::errno::Errno;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::uio::writev;
+use vm_memory::ByteValued;
 
 const ABOUT: &str = "aenv-keeper holds aenv-blockd's FUSE connection open. aenv-blockd starts it.";
 const VERSION: &str = concat!("aenv-keeper ", env!("CARGO_PKG_VERSION"));
 /// All FUSE requests stand in one queue, so this is how many a VMM's own may have to wait behind.
 const PRELOADS_AT_ONCE: usize = 16;
+/// The system call, since Linux 6.5.
+const CACHESTAT: libc::c_long = 451;
 
 fn main() -> ExitCode {
     if let Some(argument) = std::env::args_os().nth(1) {
@@ -53,6 +59,7 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
         // Looking for a file that is gone makes the kernel drop it, and its cached pages with it.
         [b"1", b"forget", path] => fs::exists(OsStr::from_bytes(path)).map(drop),
         [b"1", b"evict", arguments] => evict(arguments),
+        [b"1", b"invalidate", arguments] => invalidate(arguments),
         [b"1", b"preload", arguments] => preload(arguments),
         [b"1", b"exit"] => {
             let _ = stream.write_all(b"ok");
@@ -66,6 +73,30 @@ fn answer(mut stream: UnixStream) -> io::Result<()> {
 fn evict(arguments: &[u8]) -> io::Result<()> {
     let (file, ranges) = open_ranges(arguments)?;
     advise(&file, &ranges, PosixFadviseAdvice::POSIX_FADV_DONTNEED)
+}
+
+/// Unlike advice, this waits for pages that are being read, and succeeds only if none is left.
+fn invalidate(arguments: &[u8]) -> io::Result<()> {
+    let (file, ranges) = open_ranges(arguments)?;
+    let ino = file.metadata()?.ino();
+    let len = (size_of::<OutHeader>() + size_of::<NotifyInvalInodeOut>()) as u32;
+    let header = OutHeader { len, error: NotifyOpcode::InvalInode as i32, unique: 0 };
+    for (off, len) in ranges {
+        let notice = NotifyInvalInodeOut { ino, off, len };
+        writev(io::stdin(), &[IoSlice::new(header.as_slice()), IoSlice::new(notice.as_slice())])?;
+        // The kernel answers the notice with success whether or not it could drop them.
+        if cached_pages(&file, [off, len])? > 0 {
+            return Err(io::Error::other("a page stays in the host's cache"));
+        }
+    }
+    Ok(())
+}
+
+fn cached_pages(file: &File, offset_and_length: [i64; 2]) -> io::Result<u64> {
+    let mut counts = [0_u64; 5];
+    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`, and outlive the call.
+    let status = unsafe { libc::syscall(CACHESTAT, file.as_raw_fd(), &offset_and_length, &mut counts, 0) };
+    Ok(Errno::result(status).map(|_| counts[0])?)
 }
 
 fn preload(arguments: &[u8]) -> io::Result<()> {

@@ -71,29 +71,28 @@ impl Keeper {
     /// Writes out what the host has cached for a block device, and reports whether that worked.
     pub async fn flush(&self, device: PathBuf) -> Result<()> {
         let keeper = self.clone();
-        blocking(move || keeper.call("flush", &device).map_err(Error::system("flush a disk"))).await
+        blocking(move || keeper.call(&about("flush", &device)).map_err(Error::system("flush a disk"))).await
     }
 
     /// Makes the kernel drop a FUSE file that is no longer served. If it fails, the pages age out instead.
     pub fn forget(&self, file: PathBuf) {
         let keeper = self.clone();
-        tokio::task::spawn_blocking(move || keeper.call("forget", &file));
+        tokio::task::spawn_blocking(move || keeper.call(&about("forget", &file)));
     }
 
     /// Has the host drop what it caches of these ranges of a device or a file. It does not wait for that.
     pub fn evict(&self, path: &Path, ranges: &[Range<u64>]) {
-        self.advise("1 evict", path, ranges);
+        let _ = self.send(&about_ranges("evict", path, ranges));
+    }
+
+    /// Succeeds only if the host caches nothing of these ranges of a FUSE file any more. It blocks.
+    pub fn invalidate(&self, path: &Path, ranges: &[Range<u64>]) -> Result<()> {
+        self.call(&about_ranges("invalidate", path, ranges)).map_err(Error::system("drop cached pages"))
     }
 
     /// Has the host read these ranges of a file into its cache. It does not wait for that.
     pub fn preload(&self, path: &Path, ranges: &[Range<u64>]) {
-        self.advise("1 preload", path, ranges);
-    }
-
-    fn advise(&self, request: &str, path: &Path, ranges: &[Range<u64>]) {
-        let ranges: String =
-            ranges.iter().map(|range| format!("{}+{},", range.start, range.end - range.start)).collect();
-        let _ = self.send(&[request.as_bytes(), ranges.as_bytes(), path.as_os_str().as_bytes()].join(&b' '));
+        let _ = self.send(&about_ranges("preload", path, ranges));
     }
 
     /// Returns once no keeper runs.
@@ -120,9 +119,8 @@ impl Keeper {
         UnixStream::connect(&socket)
     }
 
-    fn call(&self, word: &str, path: &Path) -> io::Result<()> {
-        let request = [b"1", word.as_bytes(), path.as_os_str().as_bytes()].join(&b' ');
-        let stream = self.send(&request)?.ok_or_else(|| io::Error::other("aenv-keeper is not running"))?;
+    fn call(&self, request: &[u8]) -> io::Result<()> {
+        let stream = self.send(request)?.ok_or_else(|| io::Error::other("aenv-keeper is not running"))?;
         match io::read_to_string(stream)?.as_str() {
             "ok" => Ok(()),
             "" => Err(io::Error::other("aenv-keeper gave no answer")),
@@ -145,4 +143,14 @@ impl Keeper {
             }
         })
     }
+}
+
+fn about(words: &str, path: &Path) -> Vec<u8> {
+    [b"1", words.as_bytes(), path.as_os_str().as_bytes()].join(&b' ')
+}
+
+fn about_ranges(word: &str, path: &Path, ranges: &[Range<u64>]) -> Vec<u8> {
+    let ranges: String =
+        ranges.iter().map(|range| format!("{}+{},", range.start, range.end - range.start)).collect();
+    about(&format!("{word} {ranges}"), path)
 }

@@ -15,8 +15,16 @@ impl Registry {
     /// Registers this process in the store, and answers the collectors from now on. Until then, whatever it
     /// reads or writes may be collected. Only the first call counts. It does not wait for the store.
     pub fn enrol(&self, who: Membership) {
+        self.enrol_shedding(who, || {});
+    }
+
+    /// The same. Before each answer, `shed` lets go of what the caller keeps open only in case it is wanted again.
+    pub fn enrol_shedding(&self, who: Membership, shed: impl Fn() + Send + Sync + 'static) {
         let shared = Arc::downgrade(&self.shared);
-        let shed = Box::new(move || shared.upgrade().into_iter().for_each(|shared| shared.close_unused()));
+        let shed = Box::new(move || {
+            shed();
+            shared.upgrade().inspect(|shared| shared.close_unused());
+        });
         let member = Arc::new(Member::new(who, self.store().clone(), self.shared.holds.clone(), shed));
         let attending = Arc::downgrade(&member);
         if self.shared.member.set(member).is_err() {

@@ -93,3 +93,27 @@ async fn a_locator_that_only_the_cache_has_is_never_stored() {
     let stack = Node::open(folder.path()).await.registry.open_stack(&stack.layer_ids()).await.unwrap();
     assert!(contents(&Volume::new(&Layers::new(SIZE as u64, stack), None)).await == data.repeat(2));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_captures_differ_only_where_one_was_written_whichever_of_them_is_stored() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::open(folder.path()).await;
+    let (volume, block) = (node.zeros(300 * BLOCK).await, BLOCK as u64);
+    volume.write(0, &noise(1, 200 * BLOCK)).await.unwrap();
+    let before = node.seal(&volume).await;
+    volume.write(7 * block, &noise(2, 2 * BLOCK)).await.unwrap();
+    volume.zero(9 * block, block).await.unwrap();
+    volume.write(250 * block, &noise(3, BLOCK)).await.unwrap();
+    let after = node.seal(&volume).await;
+
+    let written = [7 * block..10 * block, 250 * block..251 * block];
+    assert_eq!(before.differences(&after), written);
+    for stored in [&before, &after] {
+        stored.store(&node.registry, &Content::Disk).await.unwrap();
+        assert_eq!(
+            (before.differences(&after), after.differences(&before)),
+            (written.to_vec(), written.to_vec())
+        );
+    }
+    assert_eq!(after.differences(&after), []);
+}

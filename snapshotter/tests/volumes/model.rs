@@ -46,7 +46,7 @@ async fn volumes_and_captures_read_like_byte_arrays() {
         world.node.scratch.collect().unwrap();
         assert_eq!(std::fs::read_dir(folder.path().join("deltas")).unwrap().count(), 0, "seed {seed}");
     }
-    let all = ["discard", "fast read", "fork", "rebase", "seal", "slow read", "store", "write"];
+    let all = ["compare", "discard", "fast read", "fork", "rebase", "seal", "slow read", "store", "write"];
     assert_eq!(reached, all.into(), "the run never reached some path");
 }
 
@@ -106,6 +106,16 @@ impl World {
                 volume.rebase();
                 self.node.scratch.collect().unwrap();
                 "rebase"
+            }
+            62..66 if self.captures.len() > 1 => {
+                let [(one, before), (other, after)] = [capture, 0].map(|at| &self.captures[at]);
+                let mut mended = before.clone();
+                for range in one.differences(other) {
+                    let range = range.start as usize..range.end as usize;
+                    mended[range.clone()].copy_from_slice(&after[range]);
+                }
+                assert!(mended == *after, "{at}");
+                "compare"
             }
             _ => {
                 let mut buffer = vec![0xee; length];
