@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -73,3 +74,18 @@ def copy_private_pages(pid: int, mapped: Path, target: BinaryIO) -> None:
         local, remote = vector(ctypes.addressof(buffer), length), vector(start + offset, length)
         checked(LIBC.process_vm_readv(pid, local, one, remote, one, ctypes.c_ulong(0)))
         os.pwrite(target.fileno(), memoryview(buffer)[:length], offset)
+
+
+def await_idle_cpus() -> None:
+    """Keeps what one contender leaves to the background out of the next one's time. It waits three seconds at most."""
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+
+    def busy_ticks() -> int:
+        rows = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+        return sum(int(row[field]) for row in rows if row[0] in ours for field in [1, 2, 3, 6, 7])
+
+    for _ in range(15):
+        before = busy_ticks()
+        time.sleep(0.2)
+        if busy_ticks() - before < 0.05 * os.sysconf("SC_CLK_TCK"):
+            return

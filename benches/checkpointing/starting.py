@@ -6,20 +6,29 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import slow_store
 from report import Samples, Times
 
+from .kernel import await_idle_cpus
 from .node import ASSETS, Log, Node
 from .rows import Bench
 
 STORE_BYTES_PER_SECOND = 100e6
 PEER = "download, unpack, mke2fs and boot"
 SECONDS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}
+
+
+@contextmanager
+def alone(times: Times, name: str) -> Iterator[None]:
+    await_idle_cpus()
+    with times.of(name):
+        yield
 
 
 def starts(bench: Bench) -> None:
@@ -31,20 +40,20 @@ def starts(bench: Bench) -> None:
         sandbox.post("pause?wait=durable")
         # The first round warms the caches.
         for kept in [Times(), *[times] * bench.counts.rounds]:
-            with bench.bare_vm() as vm, kept.of("bare restore"):
+            with bench.bare_vm() as vm, alone(kept, "bare restore"):
                 vm.restore()
-            with ExitStack() as created, kept.of("create from an image"):
+            with ExitStack() as created, alone(kept, "create from an image"):
                 created.enter_context(node.create("base")).run("true")
             with ExitStack() as created:
-                with kept.of("create from a snapshot"):
+                with alone(kept, "create from a snapshot"):
                     young = created.enter_context(node.create(snapshot))
                     young.run("true")
                 # Until now it has shared its template's memory file, so it needs a new one.
                 young.post("pause?wait=durable")
-                with kept.of("first resume"):
+                with alone(kept, "first resume"):
                     young.resume()
                     young.run("true")
-            with kept.of("resume"):
+            with alone(kept, "resume"):
                 sandbox.resume()
                 sandbox.run("true")
             sandbox.post("pause?wait=durable")
@@ -75,15 +84,15 @@ def share(bench: Bench) -> None:
         snapshot = sandbox.post("snapshots?wait=durable")["snapshotID"]
         for _ in range(bench.counts.rounds):
             sandbox.post("pause?wait=durable")
-            with bench.bare_vm() as vm, times.of("bare spawn and load"):
+            with bench.bare_vm() as vm, alone(times, "bare spawn and load"):
                 vm.load()
             log = Log(node.log)
-            with times.of("create"):
+            with alone(times, "create"):
                 created = node.create(snapshot)
             with created:
                 add("create", log)
             log = Log(node.log)
-            with times.of("resume"):
+            with alone(times, "resume"):
                 sandbox.resume()
             add("resume", log)
     times.show()

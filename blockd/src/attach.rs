@@ -83,7 +83,9 @@ impl Daemon {
                 self.lingering.keep_template(*id, file.clone());
             }
         }
-        if let Some(snapshot) = snapshot.filter(|id| self.captured(*id).is_none()) {
+        // A pause is resumed once, and would only push names out of the list.
+        let is_listed = is_template || memory.is_none();
+        if let Some(snapshot) = snapshot.filter(|id| is_listed && self.captured(*id).is_none()) {
             let own_memory =
                 memory.iter().filter(|memory| memory.source == Some(snapshot)).map(|memory| &memory.opened);
             let stacks = disks[..own_disks]
@@ -244,8 +246,10 @@ impl Daemon {
             let (Snapshot { disks, memory, .. }, _hold) = self.registry.open_snapshot(id).await?;
             let (is_blank, memory) = (disks.is_empty(), memory.ok_or(Error::Lacks(id, "memory"))?);
             let role = if is_blank { StackRole::Blank } else { StackRole::ResumedMemory };
+            // The host has the pages that a guest used until its recent pause.
+            let prefetched_as = (!self.lingering.has_paused(id)).then_some(role);
             let (opened, state) = futures::join!(
-                self.open_stored(memory.size, &memory.layers, Some(role)),
+                self.open_stored(memory.size, &memory.layers, prefetched_as),
                 self.registry.read_state(memory.state, role)
             );
             (is_blank, opened?, MachineState { state: state?, description: memory.machine })

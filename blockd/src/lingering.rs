@@ -67,6 +67,10 @@ impl Lingering {
         self.paused.kept.lock().pop(&id);
     }
 
+    pub fn has_paused(&self, id: SnapshotId) -> bool {
+        self.paused.kept.lock().contains(&id)
+    }
+
     pub fn has(&self, id: SnapshotId) -> bool {
         self.all().any(|files| files.kept.lock().contains(&id))
     }

@@ -49,6 +49,9 @@ impl Memory {
     }
 
     pub async fn admit(&self) -> Result<Room<'_>> {
+        if self.shortfall() == 0 {
+            return Ok(self.take());
+        }
         let mut relieved = self.relieved.subscribe();
         let make_room = async {
             // The first attempt may have begun before this start was waiting.

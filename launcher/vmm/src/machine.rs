@@ -8,8 +8,8 @@ use aenv_envd_control::GUEST_MAC;
 use crate::error::Step;
 use crate::{Accelerator, Error, Identity, Kind, Result, Shape};
 
-/// Raise this with any change to the devices or the kernel's arguments. It retires every saved VM.
-const REVISION: u32 = 3;
+/// Raise this with any change to the devices, the kernel's arguments or a state's encoding. It retires every saved VM.
+const REVISION: u32 = 4;
 
 /// The drives' IDs and their names in a jail, from `/dev/vda` on. Neither VMM can add a drive to a restored
 /// VM, so all are there from the boot.

@@ -99,6 +99,8 @@ struct Common {
     hits: AtomicU64,
     misses: AtomicU64,
     evictions: AtomicU64,
+    /// Times that entries were removed, for any reason.
+    removals: AtomicU64,
 }
 
 /// Only one process may have a folder open.
@@ -190,6 +192,11 @@ impl Cache {
             misses: self.common.misses.load(Relaxed),
             evictions: self.common.evictions.load(Relaxed),
         }
+    }
+
+    /// While this stays the same, the cache has removed nothing.
+    pub(crate) fn removals(&self) -> u64 {
+        self.common.removals.load(Relaxed)
     }
 
     pub(crate) fn is_failing(&self) -> bool {

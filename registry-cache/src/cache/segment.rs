@@ -231,6 +231,7 @@ impl Segment {
 
     pub fn truncate(&self, slots: u32) -> io::Result<()> {
         self.slots.store(slots, Relaxed);
+        self.common.removals.fetch_add(1, Relaxed);
         self.file()?.set_len(Self::position(slots))?;
         self.measure()
     }
@@ -244,12 +245,14 @@ impl Segment {
                 file.write_all_at(&[0; SLOT_SIZE - BLOCK], Self::position(slot) + BLOCK as u64)?;
             }
         }
+        self.common.removals.fetch_add(1, Relaxed);
         self.measure()
     }
 
     /// Frees the space at once, even if a reader still has the file open; that reader just misses.
     pub fn destroy(&self) -> io::Result<()> {
         self.slots.store(0, Relaxed);
+        self.common.removals.fetch_add(1, Relaxed);
         if let Some(file) = self.file.get() {
             let _ = file.set_len(0);
         }

@@ -5,6 +5,7 @@ pub(crate) mod record;
 pub(crate) mod stored;
 
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
 use aenv_overlaybd::{BLOCK_SIZE, Extent, Index, SealedLayer, Target};
 use parking_lot::{Mutex, RwLock};
@@ -30,6 +31,8 @@ pub struct Layer {
     stock: Option<Stock>,
     /// Where the cache last had each chunk, which spares a warm read the cache's index.
     cache_hints: Vec<AtomicU64>,
+    /// When the cache last had all that a start expects of it, and the cache's count of removals then.
+    pub(crate) found_ready: Mutex<Option<(Instant, u64)>>,
 }
 
 #[derive(Debug, Default)]
@@ -65,6 +68,7 @@ impl Layer {
             whole_in: Mutex::default(),
             stock: None,
             cache_hints,
+            found_ready: Mutex::default(),
         };
         layer.relocate(locations, generation).map(|()| layer)
     }
@@ -84,6 +88,7 @@ impl Layer {
             whole_in: Mutex::default(),
             stock: Some(stock),
             cache_hints,
+            found_ready: Mutex::default(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Reading ahead of sequential reads.
 //!
-//! The window is half of what has been read in a row. So it grows as the run does, and at most a third of what
-//! is fetched for a run is never read.
+//! The window is half of what has been read in a row, so at most a third of what is fetched for a short run is never
+//! read. Past the size of a program or a library it opens faster, since each doubling costs round trips.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use crate::fetch::{Fill, Tenant};
 
 /// Files lie side by side, and a kernel reads around a page fault: shorter runs are often chance.
 const MIN_RUN: u64 = 1 << 20;
+const LONG_RUN: u64 = 8 << 20;
 const MAX_WINDOW: u64 = 32 << 20;
 /// A window takes at most this share of the cache, so that many readers do not evict each other's.
 const WINDOWS_PER_CACHE: u64 = 64;
@@ -69,7 +70,7 @@ impl ReadAhead {
         }
         stream.run += read.end - read.start;
         stream.read_to = stream.read_to.max(read.end);
-        let window = (stream.run / 2).min(max_window);
+        let window = (stream.run / 2 + 4 * stream.run.saturating_sub(LONG_RUN)).min(max_window);
         if found.is_none() || stream.run < MIN_RUN || stream.asked_to > stream.read_to + window / 2 {
             return None;
         }

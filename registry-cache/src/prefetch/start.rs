@@ -1,6 +1,6 @@
 //! A start's side of prefetching: opening its layers, and fetching what it is expected to read.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
@@ -13,7 +13,7 @@ use super::record::Record;
 use super::recorder::{Recorder, Trace};
 use crate::fetch::{Fill, Wanted};
 use crate::store::keys;
-use crate::{Blob, Layer, LayerId, Registry, Result, Stack, describe};
+use crate::{Blob, Cache, Layer, LayerId, Registry, Result, Stack, describe};
 
 /// The longest that a start waits for a hint, or for another start that is opening the same layer.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -24,6 +24,8 @@ const LOWEST_LAYERS: usize = 24;
 const HIGHEST_LAYERS: usize = 8;
 /// With so many chunks to fetch, it pays to ask whether a cached record is still the latest.
 const WORTH_ASKING: usize = 16;
+/// Looking for a record's chunks takes a thousand small reads, which starts that come close together can share.
+const READY_FOR: Duration = Duration::from_secs(10);
 
 /// What a stack is to the start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,17 +109,26 @@ impl Start {
     }
 
     pub(super) async fn fetch_expected(&self, fill: Fill<'_>) -> Result<()> {
-        let (fetcher, visible, fill) = (self.stack.fetcher(), &self.stack.visibility(), &fill);
+        let (fetcher, visible, fill) =
+            (self.stack.fetcher(), &LazyLock::new(|| self.stack.visibility()), &fill);
         // No more than the cache is sure to keep until it is read.
         let room = &parking_lot::Mutex::new(fetcher.cache().map_or(0, |cache| cache.bound() / 4));
+        let removals = fetcher.cache().map_or(0, Cache::removals);
         let fetch = async |(position, layer): (usize, &Arc<Layer>)| {
-            let absent = |record: Option<&Record>| {
-                let mut expected = match record {
+            let still_holds = |(at, then): (Instant, u64)| then == removals && at.elapsed() < READY_FOR;
+            if !fill.is_warming() && layer.found_ready.lock().is_some_and(still_holds) {
+                return Ok(());
+            }
+            let absent = async |record: Option<&Record>| {
+                let expected = match record {
                     Some(record) => record.chunks(layer).map(|(_, wanted)| wanted).collect(),
                     None => self.guess(position, layer),
                 };
-                expected.retain(|wanted| visible[position][wanted.number as usize]);
-                fetcher.absent(expected, fill.is_warming())
+                let mut absent = fetcher.absent(expected, fill.is_warming()).await?;
+                *layer.found_ready.lock() =
+                    (record.is_some() && absent.is_empty()).then(|| (Instant::now(), removals));
+                absent.retain(|wanted| visible[position][wanted.number as usize]);
+                Result::<_>::Ok(absent)
             };
             let mut record = fetcher.cached_startup(layer.id());
             let mut lacking = absent(record.as_ref()).await?;

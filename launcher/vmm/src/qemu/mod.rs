@@ -10,7 +10,7 @@ mod holes;
 mod monitor;
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -71,7 +71,8 @@ impl Vmm for Qemu {
         let (memory_file, limit) = (spec.memory_file.clone(), slot.limiter(spec.shape, spec.limits));
         let (command, uri, new_drives) = blocking(move || {
             limit()?;
-            jail.create(&DRIVES[spec.drives.len()..], Some(&spec.state))?;
+            let state = lz4_flex::decompress_size_prepended(&spec.state).map_err(io::Error::other);
+            jail.create(&DRIVES[spec.drives.len()..], Some(&state.step("expand the VM's state")?))?;
             let mut new_drives = Vec::new();
             for (name, path) in DRIVES.into_iter().zip(&spec.drives).skip(spec.known_drives) {
                 let size = File::open(path).and_then(|mut file| file.seek(SeekFrom::End(0)));
@@ -168,7 +169,8 @@ impl Vm for Instance {
         };
         self.process.attend(SAVE, exchange).await?;
         let pages = Pages::PrivateInProcess { pid: self.process.handle.pid, regions: self.regions.clone() };
-        Ok(Saved { state: self.jail.read_state().await?, pages })
+        // It has a third of a megabyte of zeros, which every start and capture would otherwise pass around.
+        Ok(Saved { state: lz4_flex::compress_prepend_size(&self.jail.read_state().await?), pages })
     }
 
     fn memory_use(&self) -> u64 {
