@@ -13,14 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import slow_store
-from report import Samples, Times
+from report import Samples, Times, figure
 
+from . import bare
 from .kernel import await_idle_cpus
 from .node import ASSETS, Log, Node
 from .rows import Bench
 
 STORE_BYTES_PER_SECOND = 100e6
 PEER = "download, unpack, mke2fs and boot"
+ON_NEW_PAGES = "bare restore of a new memory file"
 SECONDS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}
 
 
@@ -29,6 +31,18 @@ def alone(times: Times, name: str) -> Iterator[None]:
     await_idle_cpus()
     with times.of(name):
         yield
+
+
+@contextmanager
+def on_new_pages(bench: Bench) -> Iterator[bare.Vm]:
+    """A bare VM whose memory is cached, but in pages that no VM has run in. An emulated host must translate its code anew."""
+    with bench.bare_vm() as like, tempfile.TemporaryDirectory(dir=like.files.folder) as folder:
+        files = replace(like.files, folder=Path(folder))
+        files.disk.symlink_to(like.files.disk)
+        files.state.symlink_to(like.files.state)
+        subprocess.run(["cp", "--reflink=never", like.files.memory, files.memory], check=True)
+        with closing(type(like)(files)) as vm:
+            yield vm
 
 
 def starts(bench: Bench) -> None:
@@ -41,6 +55,8 @@ def starts(bench: Bench) -> None:
         # The first round warms the caches.
         for kept in [Times(), *[times] * bench.counts.rounds]:
             with bench.bare_vm() as vm, alone(kept, "bare restore"):
+                vm.restore()
+            with on_new_pages(bench) as vm, alone(kept, ON_NEW_PAGES):
                 vm.restore()
             with ExitStack() as created, alone(kept, "create from an image"):
                 created.enter_context(node.create("base")).run("true")
@@ -60,6 +76,7 @@ def starts(bench: Bench) -> None:
     times.show()
     for name in ["create from a snapshot", "resume", "first resume"]:
         times.compare(name, "bare restore", 1.25)
+    figure(f"first resume / {ON_NEW_PAGES}", times.ratio("first resume", ON_NEW_PAGES))
     times.compare("create from an image", "create from a snapshot", 2)
 
 
@@ -86,13 +103,13 @@ def share(bench: Bench) -> None:
             sandbox.post("pause?wait=durable")
             with bench.bare_vm() as vm, alone(times, "bare spawn and load"):
                 vm.load()
-            log = Log(node.log)
             with alone(times, "create"):
+                log = Log(node.log)
                 created = node.create(snapshot)
             with created:
                 add("create", log)
-            log = Log(node.log)
             with alone(times, "resume"):
+                log = Log(node.log)
                 sandbox.resume()
             add("resume", log)
     times.show()
