@@ -93,10 +93,8 @@ fn load(stem: &Path) -> Result<Vec<u8>> {
     if path.extension().is_some_and(|extension| extension == "ko") {
         return read(&path);
     }
-    let mut image = Vec::new();
-    lzma_rs::xz_decompress(&mut read(&path)?.as_slice(), &mut image)
-        .map_err(|error| Error::Package(format!("{}: {error}", path.display())))?;
-    Ok(image)
+    liblzma::decode_all(read(&path)?.as_slice())
+        .map_err(|error| Error::Package(format!("{}: {error}", path.display())))
 }
 
 fn dependencies(image: &[u8]) -> Vec<String> {
