@@ -1,6 +1,5 @@
 """The cache through its commands and its API, and under the faults that it must survive."""
 
-import contextlib
 import errno
 import json
 import os
@@ -37,21 +36,6 @@ def node(images):
     with Node(AENV_STORE=images.store, AENV_CACHE_SIZE="16MiB", AENV_STALL_SECONDS="3") as node:
         node.disk = lambda name: (images.folder / name.replace("/", "-")).read_bytes()
         yield node
-
-
-@contextlib.contextmanager
-def store_away(images):
-    """With a file in its place, every request fails, and none says that something is missing."""
-    folders = [path for path in (images.home / "store").iterdir() if path.is_dir()]
-    for folder in folders:
-        folder.rename(images.folder / folder.name)
-        folder.touch()
-    try:
-        yield
-    finally:
-        for folder in folders:
-            folder.unlink()
-            (images.folder / folder.name).rename(folder)
 
 
 def attach(node, *arguments):
@@ -170,7 +154,7 @@ def test_blockd_restarts_without_the_store_after_a_layers_record_has_left_the_ca
     eventually(lambda: len(list(records.glob("*"))) == 4, "both records and both locators are kept")
     node.run("aenv-cache", "evict", "--all")
     warm.read_bytes()
-    with store_away(images):
+    with images.store_away():
         restart_blockd(node)
         assert warm.read_bytes() == node.disk("task/b")
         with pytest.raises(OSError, match="Input/output error"):

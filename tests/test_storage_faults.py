@@ -120,21 +120,6 @@ def takeover(host):
         pytest.skip("this kernel cannot send FUSE requests again")
 
 
-@contextlib.contextmanager
-def away(images, *kinds):
-    """With a file in a folder's place, each request for it fails, and none says that something is missing."""
-    folders = [images.home / "store" / kind for kind in kinds]
-    for folder in folders:
-        folder.rename(images.folder / folder.name)
-        folder.touch()
-    try:
-        yield
-    finally:
-        for folder in folders:
-            folder.unlink()
-            (images.folder / folder.name).rename(folder)
-
-
 def compare(device, file):
     """In a process of its own: one that has a device open cannot start a program while no daemon serves."""
     return subprocess.Popen(["cmp", device, file])
@@ -158,7 +143,7 @@ def test_only_waiting_counts_as_a_stall_and_only_once(blockd, images):
     misses = blockd.stalled("warm")
     assert misses > 0
 
-    with away(images, "packs"):
+    with images.store_away("packs"):
         command = ["dd", f"if={waiting}", "of=/dev/null", "iflag=direct", "bs=4k", "count=1", "status=none"]
         readers = [subprocess.Popen(command) for _ in range(8)]
         assert compare(warm, images.folder / "two").wait() == 0
@@ -180,7 +165,7 @@ def test_a_page_fault_counts_for_the_process_that_made_it(blockd, images, node):
     eventually(lambda: not blockd.call("status")["pending_snapshots"], "the capture is forgotten")
     blockd.call("evict_all")
 
-    with away(images, "packs"):
+    with images.store_away("packs"):
         [file] = {blockd.attach(it, memory={"snapshot": snapshot})["memory"]["file"] for it in ["a", "b"]}
         command = [sys.executable, "-c", TOUCH, file, str(MIB)]
         vmm = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -200,7 +185,7 @@ def test_a_page_fault_counts_for_the_process_that_made_it(blockd, images, node):
 def test_stall_times_outlast_blockd_and_include_its_absence(blockd, images, number):
     began = time.monotonic()
     device, _ = blockd.disk("waiting", images.ids["one"]), blockd.disk("idle", images.ids["two"])
-    with away(images, "packs"):
+    with images.store_away("packs"):
         reader = compare(device, images.folder / "one")
         eventually(lambda: blockd.stall_of("waiting"), "a read is stalled")
         before = blockd.stalled("waiting")
@@ -256,7 +241,7 @@ def test_a_restart_with_no_store_and_a_lost_record_stalls_only_its_owner(blockd,
     assert compare(lucky, images.folder / "two").wait() == 0
     expected = shutil.copy(images.folder / "one", node.folder / "expected")
 
-    with away(images, "layers", "locators", "packs", "gc"):
+    with images.store_away("layers", "locators", "packs", "gc"):
         blockd.end(signal.SIGKILL)
         for path in lost:
             path.unlink()

@@ -144,6 +144,21 @@ class Node:
         self.reset()
         shutil.rmtree(self.home / "blockd/cache")
 
+    @contextlib.contextmanager
+    def store_away(self, *kinds):
+        """Puts files in place of these folders of the store, or of all. Requests then fail, and not as missing."""
+        store = self.home / "store"
+        folders = [store / kind for kind in kinds] or [path for path in store.iterdir() if path.is_dir()]
+        for folder in folders:
+            folder.rename(self.folder / folder.name)
+            folder.touch()
+        try:
+            yield
+        finally:
+            for folder in folders:
+                folder.unlink()
+                (self.folder / folder.name).rename(folder)
+
     def cache_disk_use(self):
         total = 0
         for path in (self.home / "blockd/cache").iterdir():
