@@ -292,14 +292,14 @@ def children(pid):
 @pytest.fixture
 def pods():
     """Two nodes that hold no sandboxes: their QEMU tells its version, and starts no VM."""
-    jq, qemu, _ = Path(tool("jq")).parent, tool("qemu-system-x86_64"), tool("etcd")
+    qemu, *_ = map(tool, ["qemu-system-x86_64", "etcd", "jq"])
     settings = {"AENV_VMM": "qemu", "AENV_FRONT_END": "fuse", "AENV_LEASE_SECONDS": "5"}
     with testbed.testbed(PROGRAMS, apart=False, **settings) as bed:
         (bed.folder / "store").mkdir()
         wrapper = bed.folder / "qemu-system-x86_64"
         wrapper.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec {qemu} --version\n')
         wrapper.chmod(0o755)
-        bed.env["PATH"] = f"{bed.folder}:{PROGRAMS}:{bed.env['PATH']}:{jq}"
+        bed.env["PATH"] = f"{bed.folder}:{PROGRAMS}:{bed.env['PATH']}"
         bed.start_etcd()
         bed.start_schedulers(1)
         bed.start_gateway()

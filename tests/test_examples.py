@@ -18,8 +18,6 @@ from support.node import KEY, PROGRAMS, Node
 from support.registry import registry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Their commands are benchmarks, or are tried by the tests of what they describe.
-NOT_RUN = {"performance.md", "scale.md", "monitoring.md", "pvm.md", "cli.md"}
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(sh|python|ts)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 START = "id=$(aenv start base --detach)\n"
 # What a page takes for granted.
@@ -33,6 +31,7 @@ e2b.Sandbox.connect(sys.argv[1]).commands.run("seq 1000", envs={"AENV_TAG": "ste
 FILES = {
     "Dockerfile": "FROM base\nARG VERSION\nRUN echo $VERSION >/tmp/version\n",
     "index.html": "Hello\n",
+    "server.log": re.findall(r"```json\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)[0],
     "tasks.txt": "oci:./layout:v2 task-18\n",
 }
 
@@ -40,7 +39,7 @@ FILES = {
 def blocks(is_run):
     for page in PAGES:
         for mark, language, code in BLOCK.findall(page.read_text()):
-            if is_run == (not mark and page.name not in NOT_RUN):
+            if is_run == (not mark):
                 yield page.name, language, code
 
 
@@ -55,7 +54,7 @@ def scripts():
 def site(fallback, tmp_path_factory):
     """A server that has the images which the pages name, and whose only registry is on loopback."""
     work = tmp_path_factory.mktemp("manual")
-    entries = [folder("etc"), entry("etc/os-release", b"ID=small\n"), folder("testbed")]
+    entries = [folder("etc"), entry("etc/os-release", b"ID=small\n"), folder("testbed"), folder("train")]
     image = f"{work}/layout:v2"
     subprocess.run(["umoci", "init", "--layout", work / "layout"], check=True)
     subprocess.run(["umoci", "new", "--image", image], check=True)
@@ -68,7 +67,7 @@ def site(fallback, tmp_path_factory):
             node.registry, node.layout = address, work / "layout"
             node.run("aenv-server", "setup")
             node.start()
-            for name in ["task:7", "grader"]:
+            for name in ["task:7", "grader", "datasets:3"]:
                 node.run("aenv-image", "import", f"oci:{image}", "--name", name)
             node.run("aenv-image", "export", "grader", f"docker://{address}/library/python:3.12")
             node.await_blank()
@@ -143,13 +142,23 @@ def test_the_examples_that_are_not_run_parse_and_have_real_flags():
     for page, language, code in blocks(is_run=False):
         if language == "python":
             ast.parse(code)
-        elif page not in NOT_RUN:
+        else:
             subprocess.run(["bash", "-n"], input=code, text=True, check=True)
             for program, rest in re.findall(r"^(?:sudo )?(aenv(?:-\w+)?) ([^#&|\n]*)", code, re.MULTILINE):
                 words = [word for word in rest.split()[:1] if word.isalpha()]
                 manual = subprocess.check_output([PROGRAMS / program, *words, "--help"], text=True)
                 if words or not re.search(r"\b(status|warm)\b", rest):
                     assert [it for it in re.findall(r"--[a-z-]+", rest) if it not in manual] == [], page
+
+
+def test_the_settings_that_are_shown_are_taken(tmp_path):
+    shown = [it for page in PAGES for it in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)]
+    assert shown
+    for text in [*shown, (ROOT / "deploy/etc/config.toml").read_text()]:
+        text = re.sub(r"^# (?=\w+ = )", "", text, flags=re.MULTILINE).replace("…", "5e" * 20)
+        (tmp_path / "config.toml").write_text(text)
+        command = [PROGRAMS / "aenv-server", "--dev", "--config", tmp_path / "config.toml", "env"]
+        subprocess.run(command, env={}, check=True)
 
 
 def anchors(page):
