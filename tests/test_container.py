@@ -19,7 +19,7 @@ import pytest
 
 from support import ROOT, eventually
 from support.host import ASSETS
-from support.node import PROGRAMS
+from support.release import copy_programs
 
 pytestmark = pytest.mark.install
 
@@ -47,10 +47,7 @@ def bundle():
         output(*buildah, "config", "--env", "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", empty)
         output(*buildah, "commit", "--rm", empty, base)
 
-        (work / "programs").mkdir()
-        for program in PROGRAMS.glob("aenv*"):
-            if os.access(program, os.X_OK):
-                shutil.copy(program, work / "programs")
+        copy_programs(work / "programs")
         flags = ["--pull-never", "--isolation=chroot", f"--build-context=programs={work}/programs"]
         output(*buildah, "build", *flags, "--file", DOCKER / "Dockerfile", "--tag", "aenv", ROOT)
         output(*buildah, "push", "--disable-compression", "aenv", f"oci:{work}/layout:aenv")
@@ -130,18 +127,8 @@ def test_the_image_runs_the_main_job_as_the_compose_file_sets_it_up(bundle):
         s3.stdout.readline()
         network = f"/proc/{s3.pid}/ns/net"
         beside = ["nsenter", f"--net={network}"]
-        patient = [
-            "curl",
-            "-sf",
-            "--noproxy",
-            "*",
-            "--retry",
-            "100",
-            "--retry-delay",
-            "1",
-            "--retry-all-errors",
-        ]
-        output(*beside, *patient, "127.0.0.1:9000/minio/health/cluster")
+        patient = ["--retry", "100", "--retry-delay", "1", "--retry-all-errors"]
+        output(*beside, "curl", "-sf", "--noproxy", "*", *patient, "127.0.0.1:9000/minio/health/cluster")
 
         node = Container(bundle, folder, network, variables("(?:AENV|AWS)"))
         stack.callback(node.stop)

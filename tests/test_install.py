@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from support import ROOT, eventually
 from support.host import RELEASE_URL, Host
-from support.release import pack
+from support.release import copy_programs, pack
 
 pytestmark = pytest.mark.install
 
@@ -23,7 +24,6 @@ TELLER = "mkfifo /tmp/ask; secret=$RANDOM$RANDOM; while true; do echo $secret >/
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    # Packing takes minutes on the lab host.
     if packed := os.environ.get("AENV_TEST_RELEASE"):
         return Path(packed)
     return pack(tmp_path_factory.mktemp("release"), RELEASE_URL)
@@ -46,8 +46,11 @@ def run_main_job(machine, exports):
     assert done.returncode == 0 and "Kill all four" in done.stdout, done.stdout + done.stderr
 
 
-def await_blank(machine):
-    eventually(lambda: "the blank is ready" in machine.run("journalctl -u 'aenv*'"), "there is a blank", 1800)
+def await_blank(machine, count=1):
+    def blanks():
+        return set(re.findall(r"the blank is ready id=(\w+)", machine.run("journalctl -u 'aenv*'")))
+
+    eventually(lambda: len(blanks()) == count, "there is a blank", 1800)
 
 
 def status_with(machine, key):
@@ -79,7 +82,10 @@ class Witness:
         assert (secret, int(lines)) == (self.secret, self.writes)
 
     def vmm(self):
-        return int(self.machine.run("cat /sys/fs/cgroup/aenv-[0-9]*/*/cgroup.procs"))
+        record = f"/var/lib/aenv/server/sandboxes/{self.id}"
+        pid = int(self.machine.run(f"grep -aoP '\"pid\":\\K\\d+' {record}"))
+        assert re.match("qemu|firecracker", self.machine.run(f"cat /proc/{pid}/comm"))
+        return pid
 
     def resume(self):
         assert "paused" in self.aenv("list")
@@ -107,11 +113,8 @@ def test_the_package_runs_the_main_job_and_its_data_outlasts_it(machine):
     assert "installed as a package" in machine.refuses("sh /opt/release/install.sh /opt/release")
 
     witness = Witness(machine, exports)
-    vmm, daemons = witness.vmm(), [main_process(machine, unit) for unit in ["aenv", "aenv-blockd"]]
     assert exports_in(machine.run(INSTALL_PACKAGE)) == exports
     witness.check()
-    assert witness.vmm() == vmm
-    assert not {main_process(machine, unit) for unit in ["aenv", "aenv-blockd"]} & {0, *daemons}
 
     machine.run("dpkg --purge aenv")
     assert_nothing_runs(machine)
@@ -119,6 +122,32 @@ def test_the_package_runs_the_main_job_and_its_data_outlasts_it(machine):
     assert exports_in(machine.run(INSTALL_PACKAGE)) == exports
     machine.run("systemctl is-enabled aenv && systemctl start aenv")
     witness.resume()
+
+
+def test_a_higher_version_takes_over_running_and_paused_sandboxes(machine, tmp_path):
+    # The same code, but each program is another file, so the guest's init needs another blank.
+    for program in copy_programs(tmp_path):
+        with open(program, "ab") as file:
+            file.write(b"next")
+    pack(machine.shared, programs=tmp_path, version="99.0.0")
+
+    exports = exports_in(machine.run(INSTALL_PACKAGE))
+    machine.run("echo 'park_seconds = 9999' >>/etc/aenv/config.toml && systemctl start aenv")
+    await_blank(machine)
+    running, paused = Witness(machine, exports), Witness(machine, exports)
+    paused.aenv(f"pause {paused.id}")
+    vmm = running.vmm()
+
+    assert exports_in(machine.run("apt-get install --yes /srv/aenv_99.0.0_amd64.deb")) == exports
+    assert machine.run("dpkg-query --show --showformat '${Version}' aenv") == "99.0.0"
+    for unit in ["aenv", "aenv-blockd"]:
+        assert machine.run(f"tail --bytes 4 /proc/{main_process(machine, unit)}/exe") == "next"
+    machine.run("grep 9999 /etc/aenv/config.toml")
+    running.check()
+    assert running.vmm() == vmm
+    paused.resume()
+    await_blank(machine, count=2)
+    run_main_job(machine, exports)
 
 
 def test_the_script_installs_upgrades_and_uninstalls_from_a_pipe(machine):
@@ -153,6 +182,27 @@ def test_the_script_installs_upgrades_and_uninstalls_from_a_pipe(machine):
     assert exports_in(machine.run(INSTALL_SCRIPT)) == exports
     machine.run("systemctl start aenv")
     witness.resume()
+
+
+def test_a_user_with_sudo_installs_from_a_checkout_as_the_readme_says(machine):
+    tracked = "git -c safe.directory='*' ls-files -z | xargs -0 cp --parents --target-directory \"$0\""
+    copy_programs(machine.shared / "aenv/built")
+    subprocess.run(["sh", "-c", tracked, machine.shared / "aenv"], cwd=ROOT, check=True)
+    machine.run("useradd -m ann; chown -R ann /srv/aenv; echo 'ann ALL=NOPASSWD: ALL' >/etc/sudoers.d/ann")
+
+    def as_ann(script):
+        return machine.run(f"runuser --login ann --command {shlex.quote(script)}")
+
+    before = files_in(machine, "/usr/local", "/etc/systemd")
+    exports = exports_in(as_ann("cd /srv/aenv && COMPRESSION_LEVEL=1 make install DIST_PROGRAMS=built"))
+    as_ann("sudo systemctl start aenv")
+    await_blank(machine)
+    assert as_ann(f"{exports}\naenv exec $(aenv start base --detach) echo hello").endswith("hello")
+    assert "base" in as_ann("aenv-image list")
+    assert "is removed" in as_ann("cd /srv/aenv && make uninstall")
+    assert_nothing_runs(machine)
+    assert files_in(machine, "/usr/local", "/etc/systemd") == before
+    assert machine.run("find /srv/aenv ! -user ann") == ""
 
 
 def test_what_cargo_installs_runs_the_main_job(machine):
