@@ -123,6 +123,10 @@ async fn failures_name_their_cause_and_vms_outlive_their_pool() {
 
     blank.state.truncate(100);
     let error = rig.restore(&blank, Some(&rig.zeros(DISK_BYTES))).await.err().unwrap();
+    assert!(error.to_string().contains("state"), "{error}");
+    // This gets as far as QEMU too, whose states are compressed.
+    blank.state = lz4_flex::compress_prepend_size(&blank.state);
+    let error = rig.restore(&blank, Some(&rig.zeros(DISK_BYTES))).await.err().unwrap();
     assert!(matches!(error, Error::Exited(_) | Error::Refused { .. }), "{error}");
     assert!(!fs::read_to_string("/proc/mounts").unwrap().contains(rig.dir.path().to_str().unwrap()));
 }
