@@ -13,6 +13,7 @@ use aenv_snapshotter::Volume;
 use crate::attachment::MemoryFile;
 use crate::daemon::Daemon;
 use crate::error::blocking;
+use crate::heap;
 
 const ROUND: Duration = Duration::from_secs(5);
 /// Zeros are looked for in pieces of this size.
@@ -28,7 +29,7 @@ impl Daemon {
                 daemon.scratch.cool();
                 daemon.registry.cache().inspect(|cache| cache.cool());
                 daemon.registry.close_idle();
-                return_freed_heap();
+                heap::return_freed();
                 Ok(())
             };
             let _ = blocking(round).await;
@@ -63,15 +64,6 @@ impl Daemon {
             }
         }
     }
-}
-
-/// An upload frees tens of megabytes in each of many threads' arenas, which glibc would otherwise keep.
-fn return_freed_heap() {
-    // SAFETY: it takes no pointers, and may be called from any thread at any time.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }
 
 fn zeros_of(volume: &Volume) -> Vec<Range<u64>> {

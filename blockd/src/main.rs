@@ -20,6 +20,7 @@ mod early_pages;
 mod error;
 mod folder;
 mod fuse;
+mod heap;
 mod lingering;
 mod membership;
 mod metrics;
@@ -98,6 +99,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
             if Client::without_starting(&settings).status().await.is_ok() {
                 bail!("another one already serves {}", settings.home.root().display());
             }
+            heap::fix_thresholds();
             // Each delta, device and cache segment is an open file.
             aenv_transport::allow_most_files()?;
             let folder = Folder::lock(&settings.home).await?;

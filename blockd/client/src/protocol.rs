@@ -23,7 +23,7 @@ pub const SOCKET: &str = "socket";
 pub const SOURCES_SOCKET: &str = "sources";
 /// The longest line. A VMM's state is the largest thing said, at well under a megabyte.
 pub const MAX_MESSAGE: u64 = 64 << 20;
-/// A message with a VMM's state has hundreds of kilobytes.
+/// A message with a VMM's state takes a read or two.
 pub const BUFFER_SIZE: usize = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
