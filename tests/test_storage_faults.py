@@ -155,6 +155,20 @@ def test_only_waiting_counts_as_a_stall_and_only_once(blockd, images):
     assert (blockd.stalled("waiting"), blockd.stalled("warm")) == (total, misses)
 
 
+def test_a_large_capture_whose_upload_fails_is_synced_before_its_caller_hears(blockd, images, node):
+    sink = blockd.attach("large", memory={"zeros": {"size": 80 * MIB}})["memory"]["sink"]
+    pages = random_file(node.folder / "pages", 80 * MIB)
+    assert write(sink, pages).wait() == 0
+    with images.store_away("packs"):
+        snapshot = blockd.capture("large", {"machine": {"state": "00", "description": None}})
+        with pytest.raises(RefusedError):
+            blockd.call("await_durable", snapshot=snapshot, hurry=True)
+        assert (blockd.folder / f"captures/{snapshot}.synced").exists()
+    eventually(lambda: not blockd.call("status")["pending_snapshots"], "it is stored after all")
+    blockd.call("evict_all")
+    assert compare(blockd.attach("heir", memory={"snapshot": snapshot})["memory"]["file"], pages).wait() == 0
+
+
 @pytest.mark.usefixtures("takeover")
 def test_a_page_fault_counts_for_the_process_that_made_it(blockd, images, node):
     sink = blockd.attach("parent", memory={"zeros": {"size": 4 * MIB}})["memory"]["sink"]

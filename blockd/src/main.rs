@@ -29,6 +29,7 @@ mod serve;
 mod sharing;
 mod stalls;
 mod succession;
+mod syncing;
 mod thread;
 mod ublk;
 mod upload;

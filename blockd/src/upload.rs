@@ -1,6 +1,5 @@
 //! A capture's life after the guest runs again: synced and stored, then forgotten by this node.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +12,7 @@ use crate::capture::{Captured, Label};
 use crate::changes::Change;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result, blocking};
+use crate::syncing::{is_large_and_awaited, race};
 use crate::{folder, metrics};
 
 /// Time for the resume or the forks that often follow a capture to have the CPU, or to release it.
@@ -76,26 +76,26 @@ impl Daemon {
     async fn see_through(self: &Arc<Self>, captured: &Arc<Captured>) {
         let (id, _change) = (captured.label.id, Change::begin());
         let waiting = metrics::Wait::begin(id);
-        let (daemon, to_sync) = (self.clone(), captured.clone());
-        // Beside the upload, since one mostly waits for the disk and the other mostly computes.
-        let syncing = tokio::task::spawn_blocking(move || {
-            if let Err(error) = daemon.sync(&to_sync)
-                && !to_sync.released.is_cancelled()
-            {
-                tracing::warn!(%id, error = describe(&error), "a capture would not survive a power cut");
-            }
-        });
-        let synced = syncing.map(drop).shared();
+        let synced = self.sync_capture(captured).boxed().shared();
+        let mut is_racing = is_large_and_awaited(captured).await;
+        if !is_racing {
+            // Beside the upload, since one mostly waits for the disk and the other mostly computes.
+            tokio::spawn(synced.clone());
+        }
 
         let deep = captured.all_layers().any(|layers| layers.rebased().deltas().len() >= DEEP_CHAIN);
-        let mut delay = if deep { Duration::ZERO } else { UPLOAD_DELAY };
+        let mut delay = if deep || is_racing { Duration::ZERO } else { UPLOAD_DELAY };
         loop {
             let wait = tokio::time::timeout(delay, captured.hurry.notified());
             if !delay.is_zero() && captured.released.run_until_cancelled(wait).await.is_none() {
+                synced.await;
                 break;
             }
-            let outcome = self.upload(captured, synced.clone()).await.map_err(Refusal::from);
-            synced.clone().await;
+            let outcome = match std::mem::take(&mut is_racing) {
+                true => race(self.upload(captured, self.sync_keeping(captured)), synced.clone()).await,
+                false => futures::join!(self.upload(captured, synced.clone()), synced.clone()).0,
+            };
+            let outcome = outcome.map_err(Refusal::from);
             if !captured.released.is_cancelled() {
                 waiting.count_attempt(outcome.is_ok());
             }
@@ -104,25 +104,9 @@ impl Daemon {
             tracing::warn!(%id, %error, "a snapshot is not durable yet");
             delay = (delay * 2).clamp(RETRY_DELAYS.start, RETRY_DELAYS.end);
         }
-        synced.await;
         if let Err(error) = self.forget(id) {
             tracing::warn!(%id, error = describe(&error), "a capture's record stays until the next start");
         }
-    }
-
-    fn sync(&self, captured: &Captured) -> Result<()> {
-        let (record, marker) = (self.capture_path(captured.label.id), self.marker_path(captured.label.id));
-        self.scratch.sync(captured.all_layers().flat_map(|layers| layers.deltas()))?;
-        if captured.released.is_cancelled() {
-            return Ok(());
-        }
-        self.folder.sync_layout()?;
-        for path in [self.kept_path(captured.label.id), self.folder.kept(), record] {
-            folder::sync(&path)?;
-        }
-        folder::sync(&self.folder.captures())?;
-        File::create(&marker).map_err(Error::file(marker))?;
-        folder::sync(&self.folder.captures())
     }
 
     async fn upload(
