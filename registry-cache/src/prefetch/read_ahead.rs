@@ -14,7 +14,11 @@ use crate::fetch::{Fill, Tenant};
 /// Files lie side by side, and a kernel reads around a page fault: shorter runs are often chance.
 const MIN_RUN: u64 = 1 << 20;
 const LONG_RUN: u64 = 8 << 20;
-const MAX_WINDOW: u64 = 32 << 20;
+/// Up to here it opens faster.
+const QUICK_WINDOW: u64 = 32 << 20;
+const MAX_WINDOW: u64 = 64 << 20;
+/// More is asked for when half of the window has been read, or this much.
+const LONGEST_STEP: u64 = 8 << 20;
 /// A window takes at most this share of the cache, so that many readers do not evict each other's.
 const WINDOWS_PER_CACHE: u64 = 64;
 /// A guest's requests overtake each other.
@@ -70,8 +74,10 @@ impl ReadAhead {
         }
         stream.run += read.end - read.start;
         stream.read_to = stream.read_to.max(read.end);
-        let window = (stream.run / 2 + 4 * stream.run.saturating_sub(LONG_RUN)).min(max_window);
-        if found.is_none() || stream.run < MIN_RUN || stream.asked_to > stream.read_to + window / 2 {
+        let quick = (stream.run / 2 + 4 * stream.run.saturating_sub(LONG_RUN)).min(QUICK_WINDOW);
+        let window = quick.max(stream.run / 2).min(max_window);
+        let due = stream.read_to + window - (window / 2).min(LONGEST_STEP);
+        if found.is_none() || stream.run < MIN_RUN || stream.asked_to > due {
             return None;
         }
         let range = stream.asked_to.max(stream.read_to)..stream.read_to + window;
