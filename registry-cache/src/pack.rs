@@ -46,13 +46,15 @@ pub struct Pack {
 }
 
 impl Pack {
-    pub fn build(id: PackId, chunks: &[(ChunkHash, Bytes)]) -> Self {
+    /// `bytes` is only a buffer, such as an earlier pack's.
+    pub fn build(id: PackId, chunks: &[(ChunkHash, Bytes)], mut bytes: Vec<u8>) -> Self {
         let mut compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL).expect("the level is valid");
         // Sized at once and compressed into, since copies and fresh memory would cost more than zstd does.
         let most =
             chunks.iter().map(|(_, data)| compress_bound(data.len()) + INDEX_ENTRY_SIZE).sum::<usize>();
-        let mut bytes = PACK.header();
-        bytes.reserve(most + 64);
+        bytes.clear();
+        bytes.extend(PACK.header());
+        bytes.reserve_exact(most + 64);
         let mut compress = |data| {
             append(id, &mut bytes, |bytes| {
                 let mut end = io::Cursor::new(bytes);
@@ -168,7 +170,7 @@ mod tests {
     fn the_pinned_pack_and_a_new_one_read_alike() {
         let (id, data) = (PackId([1; 16]), Bytes::from(vec![7; 4096]));
         let hash = ChunkHash::of(&data);
-        let built = Pack::build(id, &[(hash, data.clone())]).bytes;
+        let built = Pack::build(id, &[(hash, data.clone())], b"an earlier pack".into()).bytes;
         for pack in [hex::decode(PINNED).unwrap(), built] {
             assert_eq!(pack[..12], *b"AENVPACK\x01\0\0\0");
             let (rest, offset) = pack.split_last_chunk().unwrap();

@@ -15,7 +15,7 @@ impl Store {
         let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_secs() as i64);
         let now = || seconds(SystemTime::now());
         let (key, before) = (&keys::probe(PackId::random()), now());
-        self.put(key, b"clock".into()).await?;
+        self.put(key, "clock").await?;
         let (after, found) =
             (now(), self.read(key, READ_TIMEOUT, self.objects.head(&Path::from(&**key))).await);
         self.delete(key).await?;

@@ -240,8 +240,9 @@ impl Store {
     }
 
     /// Writes an object whole or not at all. It is durable when this returns.
-    pub(crate) async fn put(&self, key: &str, bytes: Vec<u8>) -> Result<()> {
+    pub(crate) async fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Result<()> {
         self.counters.requests.fetch_add(1, Relaxed);
+        let bytes: Bytes = bytes.into();
         let length = bytes.len() as u64;
         self.objects
             .put(&Path::from(key), bytes.into())

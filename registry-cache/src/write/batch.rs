@@ -15,18 +15,22 @@ pub struct Batch {
     pub chunks: Vec<(ChunkHash, Bytes)>,
     pub search_store: bool,
     pub packs: PackHolds,
+    /// For the pack.
+    pub buffer: Vec<u8>,
 }
 
 #[derive(Default)]
 pub struct StoredBatch {
     pub locations: Vec<(ChunkHash, Location)>,
     pub stats: WriteStats,
+    /// For the next batch, whose pages the kernel then need not clear.
+    pub buffer: Vec<u8>,
 }
 
 impl Batch {
     /// Finds which chunks the store has, and uploads the others as one pack.
     pub async fn store(self, registry: Registry) -> Result<StoredBatch> {
-        let Self { mut chunks, search_store, packs } = self;
+        let Self { mut chunks, search_store, packs, buffer } = self;
         // What is learnt from here on is good only in this generation.
         registry.join().await?;
         let generation = registry.shared.holds.generation();
@@ -63,10 +67,12 @@ impl Batch {
         }
         let id = packs.new_pack();
         let Pack { bytes, chunks, index } =
-            tokio::task::spawn_blocking(move || Pack::build(id, &chunks)).await?;
+            tokio::task::spawn_blocking(move || Pack::build(id, &chunks, buffer)).await?;
         stored.stats.bytes_stored = bytes.len() as u64;
         stored.stats.new_chunks = chunks.len() as u64;
-        store.put(&keys::pack(id), bytes).await?;
+        let bytes = Bytes::from(bytes);
+        store.put(&keys::pack(id), bytes.clone()).await?;
+        stored.buffer = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
         known.learn(&chunks, generation);
         if search_store {
             dedup::publish_hooks(store, chunks.iter().map(|(hash, _)| *hash).collect(), index).await;

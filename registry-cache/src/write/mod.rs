@@ -251,11 +251,12 @@ impl LayerWriter {
 
     fn send_batch(&mut self) -> Result<()> {
         if !self.batch.is_empty() {
-            self.await_uploads(BATCHES_IN_FLIGHT - 1)?;
+            let buffer = self.await_uploads(BATCHES_IN_FLIGHT - 1)?;
             let batch = Batch {
                 chunks: mem::take(&mut self.batch),
                 search_store: self.search_store,
                 packs: self.packs.clone(),
+                buffer,
             };
             self.batch_size = 0;
             self.uploads.push_back(self.registry.shared.runtime.spawn(batch.store(self.registry.clone())));
@@ -263,15 +264,18 @@ impl LayerWriter {
         Ok(())
     }
 
-    fn await_uploads(&mut self, leave: usize) -> Result<()> {
+    /// Returns the buffer of the last that it waited for.
+    fn await_uploads(&mut self, leave: usize) -> Result<Vec<u8>> {
+        let mut buffer = Vec::new();
         for upload in self.uploads.drain(..self.uploads.len().saturating_sub(leave)) {
             let stored = self.registry.shared.runtime.block_on(upload)??;
             self.stats += stored.stats;
+            buffer = stored.buffer;
             for (hash, location) in stored.locations {
                 self.unlocated.remove(&hash);
                 self.locations.insert(hash, location);
             }
         }
-        Ok(())
+        Ok(buffer)
     }
 }
