@@ -93,6 +93,9 @@ def node(request):
     while leftovers := shared_node.http.get("/v2/sandboxes").json():
         for leftover in leftovers:
             shared_node.http.delete(f"/sandboxes/{leftover['sandboxID']}")
+    while snapshots := shared_node.http.get("/snapshots").json():
+        for snapshot in snapshots:
+            shared_node.http.delete(f"/snapshots/{snapshot['snapshotID']}").raise_for_status()
     shared_node.assert_idle()
 
 
