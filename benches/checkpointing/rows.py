@@ -115,7 +115,7 @@ def cycles(bench: Bench) -> None:
                 sandbox.resume()
                 sandbox.run("true")
             with times.of(f"{part}: command"):
-                sandbox.run("cat /dev/shm/? /churn? | cksum")
+                sandbox.run("cat /dev/shm/? /churn? | md5sum")
             if part != "between":
                 memory[part].append(node.memory_use())
     times.show()
