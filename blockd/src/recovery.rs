@@ -202,7 +202,7 @@ impl Daemon {
         let (mut disks, mut file, mut sink) = (Vec::new(), None, None);
         for (device, ublk_id) in opened {
             if self.was_fenced() {
-                device.set_fault("this node was given up, so its layers may have been collected".into());
+                device.set_fault(aenv_blockd_client::protocol::GIVEN_UP.into());
             }
             let mut ublk = None;
             match ublk_id {

@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use crate::cache::{Job, Progress};
 
 pub const VERSION: u32 = 2;
+/// The cause of every device's fault on a node that was fenced.
+pub const GIVEN_UP: &str = "this node was given up, so its layers may have been collected";
 /// The socket's name in blockd's folder.
 pub const SOCKET: &str = "socket";
 /// The name of the socket on which blockd asks who has layers. It writes one line, a JSON list of their IDs. The

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_blockd_client::protocol::GIVEN_UP;
 use aenv_blockd_client::{Capture, GuestProcess, MachineState, MemoryCapture, MemorySource, Subject};
 use aenv_network::{Link, Policy};
 use aenv_registry_cache::{Checkpoint, RunConfig, SnapshotId, describe};
@@ -341,12 +342,15 @@ impl Machine {
         if let Some(verdict) = self.watched.verdict() {
             return verdict;
         }
+        // The fault may be heard before the news that the node was given up.
+        let of_fault =
+            |cause| if cause == GIVEN_UP { EndReason::Lost } else { EndReason::StorageFault(cause) };
         if let Error::StorageFault(cause) = failure {
-            return EndReason::StorageFault(cause);
+            return of_fault(cause);
         }
         // A VMM can fall over a file that is gone, and even end with success, before the fault is reported.
         match (self.node.fault_now(&self.placement()).await, &failure) {
-            (Some(cause), _) => EndReason::StorageFault(cause),
+            (Some(cause), _) => of_fault(cause),
             (None, Error::Vmm(aenv_vmm::Error::Exited(exit))) => exit.into(),
             (None, _) => EndReason::VmmCrash(describe(&failure)),
         }
