@@ -73,6 +73,15 @@ def test_a_timeout_can_be_set_and_connect_only_extends_it(sandbox):
     assert sandbox.kill() is False
 
 
+def test_a_refusal_that_leaves_a_body_unread_says_that_the_connection_ends(node, request):
+    if request.config.getoption("--through-gateway"):
+        pytest.skip("a gateway reads a small body itself")
+    headers = {"E2b-Sandbox-Id": "a" * 20, "E2b-Sandbox-Port": "49983"}
+    refused = node.http.post("/process.Process/Start", headers=headers, content=b"unread")
+    assert (refused.status_code, refused.headers.get("connection")) == (502, "close")
+    assert "connection" not in node.http.get("/health", headers=headers).headers
+
+
 @on_both_vmms
 def test_every_write_survives_pauses_also_those_at_the_timeout(node):
     sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}, **PATIENT)

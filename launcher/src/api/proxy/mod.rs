@@ -10,9 +10,10 @@ use aenv_cluster::wire::Hint;
 use aenv_registry_cache::describe;
 use aenv_routing::{Route, TRAFFIC_TOKEN};
 use aenv_vmm::{AGENT_PORT, Guest};
+use axum::body::HttpBody;
 use axum::extract::{Path, Request, State};
-use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
+use axum::http::{StatusCode, Version};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hyper::upgrade::OnUpgrade;
@@ -30,7 +31,12 @@ use exchange::Target;
 pub async fn divert(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     match Route::of(&mut request) {
         Ok(Some(route)) => {
-            let response = pass_on(&api, route, request).await.into_response();
+            // A body that is left unread may end the connection, so the client must not send more on it.
+            let has_body = request.version() == Version::HTTP_11 && !request.body().is_end_stream();
+            let response = match pass_on(&api, route, request).await {
+                Err(refusal) if has_body => ([(CONNECTION, "close")], refusal).into_response(),
+                outcome => outcome.into_response(),
+            };
             aenv_telemetry::request::count_for_guest(response.status());
             response
         }
